@@ -1,0 +1,53 @@
+"""Sprag, an agent harness. Read `core/loop.py`, then `default_layers` in `agent.py`, then any one layer."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sprag.agent import Agent as Agent
+    from sprag.agent import default_layers as default_layers
+    from sprag.core import events as events
+    from sprag.core.errors import ModelError as ModelError
+    from sprag.core.errors import RunBusy as RunBusy
+    from sprag.core.errors import RunError as RunError
+    from sprag.core.errors import RunFailed as RunFailed
+    from sprag.core.errors import RunStopped as RunStopped
+    from sprag.core.errors import SpragError as SpragError
+    from sprag.core.errors import ToolError as ToolError
+    from sprag.core.errors import UsageError as UsageError
+    from sprag.core.history import View as View
+    from sprag.core.hook import Hook as Hook
+    from sprag.core.hook import HookEvent as HookEvent
+    from sprag.core.layer import Layer as Layer
+    from sprag.core.messages import Call as Call
+    from sprag.core.messages import ToolResult as ToolResult
+    from sprag.core.messages import Usage as Usage
+    from sprag.core.run import Run as Run
+    from sprag.core.runner import Result as Result
+    from sprag.core.tool import Tool as Tool
+    from sprag.core.tool import tool as tool
+    from sprag.workspace import Sandbox as Sandbox
+
+# Names load on first use, so that the command line starts without importing what it doesn't need.
+_EXPORTS = {
+    "agent": "Agent default_layers",
+    "core.errors": "ModelError RunBusy RunError RunFailed RunStopped SpragError ToolError UsageError",
+    "core.history": "View",
+    "core.hook": "Hook HookEvent",
+    "core.layer": "Layer",
+    "core.messages": "Call ToolResult Usage",
+    "core.run": "Run",
+    "core.runner": "Result",
+    "core.tool": "Tool tool",
+    "workspace": "Sandbox",
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+__all__ = ["events", *_MODULE_OF]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "events":
+        return import_module("sprag.core.events")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'sprag' has no attribute {name!r}")
+    return getattr(import_module(f"sprag.{_MODULE_OF[name]}"), name)

@@ -1,0 +1,5 @@
+"""`python -m sprag`."""
+
+from sprag.cli import main
+
+main()

@@ -1,0 +1,50 @@
+"""The command line: parsing and printing only. Commands import what they need when they run, so `--help` is quick."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from sprag.cli import looking, running, setting_up
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except KeyboardInterrupt:
+            context.exit(130)
+        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception as error:
+            if os.environ.get("SPRAG_DEBUG"):
+                raise
+            from sprag.cli.terminal import complain
+            from sprag.core.errors import SpragError
+
+            known = isinstance(error, SpragError)
+            complain(str(error) if known else f"{type(error).__name__}: {error} (SPRAG_DEBUG=1 shows the traceback)")
+            context.exit(getattr(error, "exit_code", 1))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="sprag-harness")
+def cli() -> None:
+    """Sprag gives a model a task, and keeps the work sandboxed, budgeted and resumable.
+
+    \b
+    Exit status: 0 completed, 1 failed, 2 wrong usage or settings,
+    3 stopped by a limit, 4 waiting for a person, 130 interrupted.
+    """
+
+
+for module in (running, looking, setting_up):
+    for command in module.COMMANDS:
+        cli.add_command(command)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    cli(prog_name="sprag")

@@ -1,0 +1,122 @@
+"""Showing a run's events to a person, live or from the journal."""
+
+import json
+import textwrap
+from typing import Any
+
+from sprag.cli.terminal import one_line, say, without_colours
+from sprag.core import events
+from sprag.core.history import Summary
+from sprag.core.messages import Call
+
+_LIVE_LINES = 10
+
+
+def dollars(cost: float | None) -> str:
+    return "cost unknown" if cost is None else f"${cost:.2f}" if cost >= 0.1 else f"${cost:.4f}"
+
+
+def closing_line(run: Summary) -> str:
+    cached = f", {run.usage.cache_read_tokens:,} cached" if run.usage.cache_read_tokens else ""
+    tokens = f"{run.usage.total_tokens:,} tokens ({run.usage.output_tokens:,} out{cached})"
+    return f"{run.status} · {run.steps} step{'s' * (run.steps != 1)} · {tokens} · {dollars(run.cost)} · run {run.id}"
+
+
+def describe(call: Call) -> str:
+    main = next((call.input[key] for key in ("command", "path", "task", "question") if key in call.input), None)
+    return f"{call.name} {main if isinstance(main, str) else json.dumps(call.input, ensure_ascii=False)}"
+
+
+class Progress:
+    """Live, it writes to stderr and shortens results. With `whole`, it writes everything to stdout."""
+
+    def __init__(self, *, whole: bool = False) -> None:
+        self.whole = whole
+        self.streamed = ""
+        self.last_text = ""
+        self.calls: dict[str, Call] = {}
+        self.announced: str | None = None
+        self.hook_outputs: list[str] = []
+        self.steps = 0
+
+    def __call__(self, event: events.Event) -> None:
+        match event:
+            case events.TextDelta():
+                self.stream(event.text)
+            case events.ModelCalled():
+                self.steps += 1
+            case events.Replied():
+                self.replied(event)
+            case events.CallStarted():
+                self.announce(event.call.id)
+            case events.CallFinished():
+                self.finished(event)
+            case events.HookRan():
+                self.hook_ran(event)
+            case events.Retrying():
+                self.line(f"! {event.reason} Trying again in {event.wait:g} s.", fg="yellow")
+            case events.Notice():
+                self.line(f"! {event.text}", fg="yellow")
+            case events.NoteAdded(note=note) if self.whole or note.source != "hooks":
+                self.line(f"» {note.source}: {note.text if self.whole else one_line(note.text, 160)}", fg="yellow")
+            case events.RunStarted(task=text) | events.RunResumed(message=str(text)) if self.whole:
+                self.line(f"> {text}", bold=True)
+            case events.RunEnded() if self.whole and event.reason:
+                self.line(f"{event.status}: {event.reason}", fg="red")
+
+    def stream(self, text: str) -> None:
+        say(text, err=True, nl=False)
+        self.streamed += text
+
+    def end_stream(self) -> None:
+        if self.streamed and not self.streamed.endswith("\n"):
+            say(err=True)
+        self.streamed = ""
+
+    def line(self, text: str, **style: Any) -> None:
+        self.end_stream()
+        say(text, err=not self.whole, **style)
+
+    def block(self, text: str, **style: Any) -> None:
+        lines = without_colours(text).rstrip().splitlines()
+        if not self.whole:
+            if len(lines) > _LIVE_LINES:
+                lines = [*lines[:4], f"… {len(lines) - 9} more lines", *lines[-5:]]
+            lines = [line if len(line) <= 300 else line[:299] + "…" for line in lines]
+        self.line(textwrap.indent("\n".join(lines), "    "), **style)
+
+    def replied(self, event: events.Replied) -> None:
+        if self.whole:
+            self.line(f"\nstep {self.steps} · {event.time.astimezone():%H:%M:%S}", dim=True)
+        if event.reply.text.strip() and not self.streamed:
+            self.line(event.reply.text.strip())
+        self.end_stream()
+        self.last_text = event.reply.text.strip()
+        self.calls |= {call.id: call for call in event.reply.calls}
+
+    def announce(self, call_id: str) -> None:
+        if call_id != self.announced and (call := self.calls.get(call_id)):
+            self.announced = call_id
+            self.line(f"● {describe(call) if self.whole else one_line(describe(call), 200)}", fg="cyan")
+            for key, value in call.input.items() if self.whole else ():
+                if not describe(call).endswith(str(value)) and not describe(call).endswith("}"):
+                    self.block(f"{key}:\n{value}" if "\n" in str(value) else f"{key}: {value}", fg="cyan", dim=True)
+
+    def finished(self, event: events.CallFinished) -> None:
+        self.announce(event.call_id)
+        self.calls.pop(event.call_id, None)
+        # The result repeats what a failed hook has just shown.
+        text = event.result.text if self.whole or not self.hook_outputs else event.result.text.split('The hook "')[0]
+        self.hook_outputs.clear()
+        self.block(text, **({"fg": "red"} if event.result.is_error else {"dim": True}))
+
+    def hook_ran(self, event: events.HookRan) -> None:
+        if event.call_id:
+            self.announce(event.call_id)
+        if event.outcome == "passed":
+            self.line(f"  ✓ hook {event.name} ({event.on})", fg="green")
+            return
+        self.line(f"  ✗ hook {event.name} ({event.on}) {event.outcome}", fg="red")
+        if not self.whole:
+            self.block(event.output, fg="red")
+            self.hook_outputs += [event.output] if event.call_id else []

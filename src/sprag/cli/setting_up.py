@@ -1,0 +1,72 @@
+"""The commands that prepare a project and check it."""
+
+import json
+import sys
+import textwrap
+
+import click
+
+from sprag.cli import options
+from sprag.cli.terminal import confirm, print_json, say
+
+_MARKS = {"ok": ("✓", "green"), "warning": ("!", "yellow"), "problem": ("✗", "red")}
+
+
+@click.command()
+@options.workspace
+@options.as_json
+def init(workspace: str | None, as_json: bool) -> None:
+    """Write AGENTS.md and sprag.toml, with the checks that pass today. It overwrites nothing."""
+    from sprag.project import Project
+    from sprag.project.scaffold import initialise
+
+    reports = initialise(Project.find(workspace))
+    if as_json:
+        print_json({"reports": list(reports)})
+    for report in reports:
+        say(report)
+
+
+@click.command()
+@options.workspace
+@options.model
+@options.as_json
+def doctor(workspace: str | None, model: str | None, as_json: bool) -> None:
+    """Check the settings, model, sandbox and hooks. It runs each hook, and sends the model one tiny request."""
+    from sprag.project import Options, Project
+    from sprag.project.diagnosis import diagnose
+
+    findings = []
+    for finding in diagnose(Project.find(workspace), Options(model)):
+        findings.append(finding)
+        if not as_json:
+            mark, colour = _MARKS[finding.status]
+            say(f"{mark} {finding.subject}: ", fg=colour, nl=False)
+            say(textwrap.indent("\n".join(filter(None, [finding.detail, finding.remedy])), "    ").lstrip())
+    if as_json:
+        print_json({"findings": findings})
+    problems = [finding.subject for finding in findings if finding.status == "problem"]
+    sys.exit(2 if "settings" in problems else 1 if problems else 0)
+
+
+@click.command()
+@options.workspace
+@click.option("--yes", is_flag=True, help="Don't ask.")
+def trust(workspace: str | None, yes: bool) -> None:
+    """Accept the project's settings that reach beyond the sandbox. If they change, they wait again."""
+    from sprag.project import Project
+
+    project = Project.find(workspace)
+    if not project.unsafe:
+        say("Nothing in this project needs your trust.")
+        return
+    say(f"{project.root} asks for:", bold=True)
+    for name, value in project.unsafe.items():
+        say(f"  {name}: {json.dumps(value, default=str)}")
+    if not project.trusted:
+        confirm("Accept these settings?", yes=yes)
+        project.trust()
+    say("Trusted.")
+
+
+COMMANDS = [init, doctor, trust]

@@ -1,0 +1,1 @@
+"""The loop and the few types that it needs. Nothing here imports the rest of Sprag."""

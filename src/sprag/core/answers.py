@@ -1,0 +1,64 @@
+"""Whether the model's last word is a real answer. A run completes on nothing less."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from sprag.core.errors import NotAnAnswer
+from sprag.core.layer import Setup
+from sprag.core.messages import Reply
+from sprag.core.schema import explain, tidy_schema
+
+_MARKUP = r"</?tool_call>|<function[=_]|<invoke\s|\[TOOL_CALLS\]|<\|python_tag\|>"
+_INLINE_CODE = re.compile(r"(?<!`)`[^`\n]+`(?!`)")
+_FENCED = re.compile(r"^```(?:json)?\s*\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
+
+
+def output_instructions(output: TypeAdapter[Any]) -> str:
+    schema = json.dumps(tidy_schema(output.json_schema()))
+    return f"When you have finished, reply with nothing but JSON that fits this schema: {schema}"
+
+
+def read_answer(reply: Reply, setup: Setup) -> Any:
+    """The run's output, or `NotAnAnswer`."""
+    text = reply.text.strip()
+    if reply.stop == "cut_off":
+        raise NotAnAnswer(
+            "The model's reply was cut off at the output limit.",
+            "Your reply was cut off at the output limit. Write less at once: give it again, whole and shorter.",
+        )
+    if not text:
+        raise NotAnAnswer("The model's reply was empty.", "Your reply was empty. Call a tool, or give your answer.")
+    if setup.output:
+        return _validated(text, setup.output)
+    if setup.tools and _holds_call(text, setup.tools):
+        raise NotAnAnswer(
+            "The model wrote a tool call as plain text.",
+            "You wrote a tool call as text, so nothing ran. Make a real call with valid JSON arguments, "
+            f"or give your answer. The tools are: {', '.join(setup.tools)}.",
+        )
+    return text
+
+
+def _holds_call(text: str, tools: Iterable[str]) -> bool:
+    names = "|".join(map(re.escape, tools))
+    as_json = rf"""["'](name|tool|tool_name|function)["']\s*:\s*["']({names})["']"""
+    as_any_json = r"""\A[\s`\[]*(json\s*\[?\s*)?\{\s*"name"\s*:\s*"[\w.-]+"\s*,\s*"arguments"\s*:"""
+    as_code = rf"^[ \t\[]*({names})(\(|[ :]*\{{)|<({names})[ >]"
+    pattern = "|".join([_MARKUP, as_json, as_any_json, as_code])
+    return re.search(pattern, _INLINE_CODE.sub("", text) or text.strip("`"), re.MULTILINE) is not None
+
+
+def _validated(text: str, output: TypeAdapter[Any]) -> Any:
+    blocks = _FENCED.findall(text)
+    try:
+        return output.validate_json(blocks[0] if len(blocks) == 1 else text)
+    except ValidationError as error:
+        problems = explain(error)
+        raise NotAnAnswer(
+            f"The model's answer doesn't fit the output type: {problems}",
+            f"Your answer doesn't fit: {problems}\n{output_instructions(output)}",
+        ) from None

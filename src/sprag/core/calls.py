@@ -1,0 +1,68 @@
+"""Answering calls: each gets exactly one result, and none takes effect twice."""
+
+from dataclasses import replace
+from itertools import takewhile
+
+from sprag.core.errors import RunError, ToolError
+from sprag.core.events import CallFinished, CallStarted
+from sprag.core.layer import NextTool
+from sprag.core.messages import Call, ToolResult
+from sprag.core.run import Run
+from sprag.core.text import clip
+
+MAX_RESULT = 50_000
+MAX_BATCH = 32
+
+OUTCOME_UNKNOWN = (
+    "This call was interrupted, and its outcome is unknown: it may have done all, part or none of its work. "
+    "Check before you repeat it."
+)
+AFTER_INTERRUPTION = "This call was not run, because an earlier call of the same reply was interrupted."
+AFTER_MESSAGE = "This call was not run, because the user sent a message first."
+
+
+def is_read_only(run: Run, call: Call) -> bool:
+    tool = run.setup.tools.get(call.name)
+    return tool is not None and tool.read_only
+
+
+def next_batch(run: Run) -> list[Call]:
+    """The leading read-only calls, to run side by side, or else the first call alone."""
+    calls = run.history.unanswered
+    return list(takewhile(lambda call: is_read_only(run, call), calls[:MAX_BATCH])) or calls[:1]
+
+
+async def answer_call(run: Run, call: Call, act: NextTool) -> None:
+    """Pass a call through the layers, unless it must not run, and record its result."""
+    interrupted = call.id in run.history.round.started and not is_read_only(run, call)
+    if objection := OUTCOME_UNKNOWN if interrupted else _objection(run, call):
+        result = ToolResult(objection, is_error=True)
+    else:
+        result = await act(run, call)
+    result = replace(result, text=clip(run.mask(result.text), MAX_RESULT))
+    run.record(CallFinished(call_id=call.id, name=call.name, result=result, interrupted=interrupted))
+
+
+def _objection(run: Run, call: Call) -> str | None:
+    if run.history.round.interrupted:
+        return AFTER_INTERRUPTION
+    if any(note.source == "user" for note in run.history.round.notes):
+        return AFTER_MESSAGE
+    if call.problem:
+        return call.problem
+    if call.name not in run.setup.tools:
+        return f"There is no tool named {call.name}. The tools are: {', '.join(run.setup.tools) or 'none'}."
+    return run.setup.tools[call.name].check(call.input)
+
+
+async def call_tool(run: Run, call: Call) -> ToolResult:
+    """The innermost tool call. The intent is on disk before the effect, and a failure becomes a result."""
+    run.record(CallStarted(call=call), durable=not is_read_only(run, call))
+    try:
+        return await run.setup.tools[call.name].invoke(run, call)
+    except ToolError as error:
+        return ToolResult(str(error), is_error=True)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, RunError) and error.run_id in ("", run.id):
+            raise
+        return ToolResult(f"{call.name} failed with {type(error).__name__}: {error}", is_error=True)

@@ -1,0 +1,85 @@
+"""Finding the commands in a line of shell, and the scripts that they run."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import pairwise
+from pathlib import PurePath
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tree_sitter import Node, Parser
+
+_SHELLS = {"bash", "sh", "zsh", "dash"}
+_INTERPRETER = re.compile(r"(python|pypy)[\d.]*|node|deno|bun|tsx|ruby|perl|php|bash|sh|zsh|dash|source|\.")
+_WRAPPERS = {"env", "sudo", "command", "exec", "nohup", "setsid", "nice", "time", "timeout", "xargs", "stdbuf", "npx"}
+_RUNNERS = {"uv", "poetry", "pdm", "pipenv", "hatch"}
+_MAX_NESTING = 8
+
+
+@cache
+def _parser() -> "Parser":
+    import tree_sitter_bash
+    from tree_sitter import Language, Parser
+
+    return Parser(Language(tree_sitter_bash.language()))
+
+
+def commands(line: str, depth: int = 0) -> Iterator[list[str]]:
+    """The words of each command: in pipes, lists and substitutions, behind `env` and the like, and in `bash -c`."""
+    pending = [_parser().parse(line.encode(errors="replace")).root_node]
+    while pending:
+        node = pending.pop()
+        pending += reversed(node.children)
+        if node.type == "command":
+            parts = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
+            yield from _unwrap([_word(part) for part in parts], depth)
+
+
+def _word(node: "Node") -> str:
+    text = (node.text or b"").decode(errors="replace")
+    try:
+        return " ".join(shlex.split(text))
+    except ValueError:
+        return text
+
+
+def _unwrap(words: list[str], depth: int) -> Iterator[list[str]]:
+    if not words or depth > _MAX_NESTING:
+        return
+    yield words
+    program, rest = PurePath(words[0]).name, words[1:]
+    if program in _WRAPPERS or (program in _RUNNERS and rest[:1] == ["run"]):
+        # Which options take a value differs by wrapper, so any word that follows an option may be the program.
+        rest = rest[1:] if program in _RUNNERS else rest
+        for index, word in enumerate(rest[:8]):
+            if not re.fullmatch(r"-.*|\w+=.*|[\d.]+[smh]?|\{\}", word):
+                yield from _unwrap(rest[index:], depth + 1)
+                if index == 0 or not rest[index - 1].startswith("-"):
+                    break
+    elif program == "eval":
+        yield from commands(" ".join(rest), depth + 1)
+    elif program in _SHELLS:
+        for option, script in pairwise(rest):
+            if re.fullmatch(r"-[a-z]*c[a-z]*", option):
+                yield from commands(script, depth + 1)
+
+
+def scripts(line: str) -> list[str]:
+    """The files that a line runs as programs, as opposed to those that it works on."""
+    return [script for words in commands(line) for script in _scripts(words)]
+
+
+def _scripts(words: Sequence[str]) -> list[str]:
+    program = PurePath(words[0]).name or words[0]
+    if program == "make":
+        return ["GNUmakefile", "makefile", "Makefile"]
+    if not _INTERPRETER.fullmatch(program):
+        return [words[0]] if "/" in words[0] else []
+    for word in words[1:]:
+        if word in ("-c", "-m", "-n", "--check") or (word == "-e" and program not in _SHELLS):
+            break
+        if not word.startswith("-"):
+            return [word]
+    return []

@@ -1,0 +1,145 @@
+"""Everything that happens in a run. The journal stores these, and all else is a view of them."""
+
+import json
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from sprag.core.errors import Status
+from sprag.core.messages import Call, Message, Note, Reply, ToolResult, ToolSpec, Usage
+
+_classes: dict[str, type["Event"]] = {}
+
+
+class Event(BaseModel):
+    """Subclass it with a `type` of your own to remember something. `run`, `seq` and `time` are set on recording."""
+
+    # Unknown fields and types are kept, so that a reader never loses what another program wrote.
+    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
+
+    type: str
+    version: int = 1
+    run: str = ""
+    seq: int = 0
+    time: datetime = datetime.fromtimestamp(0, UTC)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        _classes[cls.type_name()] = cls
+
+    @classmethod
+    def type_name(cls) -> str:
+        return str(cls.model_fields["type"].default)
+
+
+def decode(text: str) -> Event:
+    data = json.loads(text)
+    return _classes.get(data["type"], Event).model_validate(data)
+
+
+class RunStarted(Event):
+    """`settings` is what the command line needs to resume the run as it was started."""
+
+    type: Literal["run_started"] = "run_started"
+    task: str
+    project: str = ""
+    workspace: str | None = None
+    parent: str | None = None
+    settings: dict[str, Any] | None = None
+
+
+class RunResumed(Event):
+    type: Literal["run_resumed"] = "run_resumed"
+    message: str | None = None
+    settings: dict[str, Any] | None = None
+
+
+class RunEnded(Event):
+    type: Literal["run_ended"] = "run_ended"
+    status: Status
+    reason: str = ""
+    output: Any = None
+
+
+class PrefixStarted(Event):
+    """From here until the next one, each request extends the last. `messages`, if given, replace the history."""
+
+    type: Literal["prefix_started"] = "prefix_started"
+    cause: str
+    model: str
+    system: str
+    tools: tuple[ToolSpec, ...]
+    messages: tuple[Annotated[Message, Field(discriminator="role")], ...] | None = None
+
+
+class NoteAdded(Event):
+    type: Literal["note_added"] = "note_added"
+    note: Note
+
+
+class ModelCalled(Event):
+    """One step, whether or not it gave a reply. A `cost` of None is unknown."""
+
+    type: Literal["model_called"] = "model_called"
+    model: str
+    purpose: str
+    usage: Usage
+    cost: float | None
+    seconds: float
+    error: str | None = None
+
+
+class Replied(Event):
+    type: Literal["replied"] = "replied"
+    reply: Reply
+
+
+class CallStarted(Event):
+    """The intent, on disk before the effect. `call` has the arguments that really ran."""
+
+    type: Literal["call_started"] = "call_started"
+    call: Call
+
+
+class CallFinished(Event):
+    """`interrupted`: the call started before a crash, and nobody knows how it ended."""
+
+    type: Literal["call_finished"] = "call_finished"
+    call_id: str
+    name: str
+    result: ToolResult
+    interrupted: bool = False
+
+
+class HookRan(Event):
+    type: Literal["hook_ran"] = "hook_ran"
+    name: str
+    on: str
+    outcome: Literal["passed", "failed", "broke"]
+    output: str = ""
+    call_id: str | None = None
+    seconds: float = 0.0
+
+
+class Retrying(Event):
+    """Text streamed since the last reply is void."""
+
+    type: Literal["retrying"] = "retrying"
+    attempt: int
+    wait: float
+    reason: str
+
+
+class Notice(Event):
+    """Something that the user should know. The model doesn't see it."""
+
+    type: Literal["notice"] = "notice"
+    text: str
+
+
+class TextDelta(Event):
+    """A piece of a reply as it streams. Live only: it is never stored."""
+
+    type: Literal["text_delta"] = "text_delta"
+    text: str

@@ -1,0 +1,143 @@
+"""The views that every run has: its conversation and its summary."""
+
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import ClassVar
+
+from sprag.core.errors import Status
+from sprag.core.events import (
+    CallFinished,
+    CallStarted,
+    Event,
+    ModelCalled,
+    NoteAdded,
+    PrefixStarted,
+    Replied,
+    RunEnded,
+    RunResumed,
+    RunStarted,
+)
+from sprag.core.messages import Call, Message, Note, Reply, Results, ToolResult, ToolSpec, Usage
+
+
+class View:
+    """State folded from a run's events, one at a time, so that a step's cost doesn't grow with the run."""
+
+    sees: ClassVar[tuple[type[Event], ...]] = ()
+
+    def apply(self, event: Event) -> None:
+        raise NotImplementedError
+
+
+@dataclass
+class Round:
+    """The calls of one reply while they are being answered."""
+
+    calls: tuple[Call, ...] = ()
+    started: set[str] = field(default_factory=set)
+    results: dict[str, ToolResult] = field(default_factory=dict)
+    # Providers want results straight after their calls, so notes wait here until the round closes.
+    notes: list[Note] = field(default_factory=list)
+    interrupted: bool = False
+
+
+@dataclass
+class History(View):
+    """What the next request holds, and what is outstanding."""
+
+    model: str = ""
+    system: str = ""
+    tools: tuple[ToolSpec, ...] = ()
+    messages: list[Message] = field(default_factory=list)
+    call_ids: set[str] = field(default_factory=set)
+    round: Round = field(default_factory=Round)
+
+    @property
+    def unanswered(self) -> list[Call]:
+        return [call for call in self.round.calls if call.id not in self.round.results]
+
+    @property
+    def last_word(self) -> Reply | None:
+        """The model's reply, if it asks for nothing and nothing has been said since."""
+        last = self.messages[-1]
+        return last if isinstance(last, Reply) and not last.calls and last.stop != "paused" else None
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case Replied(reply=reply):
+                self._append(reply)
+                self.round = Round(reply.calls)
+            case CallStarted(call=call):
+                self.round.started.add(call.id)
+            case CallFinished():
+                self._finish(event)
+            case NoteAdded(note=note):
+                self._add_note(note)
+            case RunStarted(task=text) | RunResumed(message=str(text)):
+                self._add_note(Note(text))
+            case PrefixStarted():
+                self._restart(event)
+
+    def _append(self, message: Message) -> None:
+        self.messages.append(message)
+        if isinstance(message, Reply):
+            self.call_ids.update(call.id for call in message.calls)
+
+    def _add_note(self, note: Note) -> None:
+        (self.round.notes if self.round.calls else self.messages).append(note)
+
+    def _finish(self, event: CallFinished) -> None:
+        self.round.results[event.call_id] = event.result
+        self.round.interrupted |= event.interrupted
+        if len(self.round.results) == len(self.round.calls):
+            answers = tuple((call, self.round.results[call.id]) for call in self.round.calls)
+            self.messages += [Results(answers), *self.round.notes]
+            self.round = Round()
+
+    def _restart(self, event: PrefixStarted) -> None:
+        self.model, self.system, self.tools = event.model, event.system, event.tools
+        if event.messages is not None:
+            self.messages.clear()
+            self.call_ids.clear()
+            for message in event.messages:
+                self._append(message)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A run in one line. `cost` is None as soon as one step's price is unknown."""
+
+    id: str
+    task: str = ""
+    status: Status = "running"
+    reason: str = ""
+    model: str = ""
+    project: str = ""
+    workspace: str | None = None
+    parent: str | None = None
+    steps: int = 0
+    usage: Usage = field(default_factory=Usage)
+    cost: float | None = 0.0
+    started: datetime | None = None
+
+    def after(self, event: Event) -> "Summary":
+        match event:
+            case ModelCalled():
+                cost = None if self.cost is None or event.cost is None else self.cost + event.cost
+                return replace(self, steps=self.steps + 1, usage=self.usage + event.usage, cost=cost)
+            case RunStarted():
+                return Summary(
+                    self.id,
+                    event.task,
+                    project=event.project,
+                    workspace=event.workspace,
+                    parent=event.parent,
+                    started=event.time,
+                )
+            case PrefixStarted():
+                return replace(self, model=event.model)
+            case RunResumed():
+                return replace(self, status="running", reason="")
+            case RunEnded():
+                return replace(self, status=event.status, reason=event.reason)
+        return self

@@ -1,0 +1,34 @@
+"""The loop. It asks the run what is outstanding, so starting, resuming and streaming are the same code."""
+
+import asyncio
+from typing import Any
+
+from sprag.core.answers import read_answer
+from sprag.core.calls import answer_call, call_tool, next_batch
+from sprag.core.events import Replied
+from sprag.core.layer import Setup, stack
+from sprag.core.messages import Request
+from sprag.core.run import Run
+from sprag.core.steps import call_model, fix_prefix, tidy
+
+
+async def loop(run: Run, setup: Setup) -> Any:
+    """Answer the unanswered calls, else ask the model, else finish."""
+    fix_prefix(run, setup)
+    history = run.history
+    ask = stack([layer.wrap_model for layer in setup.layers], call_model)
+    act = stack([layer.wrap_tool for layer in setup.layers], call_tool)
+
+    while True:
+        if history.unanswered:
+            # If one call of a batch halts the run, the others still finish and keep their results.
+            batch = [answer_call(run, call, act) for call in next_batch(run)]
+            for outcome in await asyncio.gather(*batch, return_exceptions=True):
+                if isinstance(outcome, BaseException):
+                    raise outcome
+        elif history.last_word is None:
+            request = Request(setup.model, history.system, history.tools, history.messages)
+            reply = await ask(run, request)
+            run.record(Replied(reply=tidy(reply, history)))
+        else:
+            return read_answer(history.last_word, setup)

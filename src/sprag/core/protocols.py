@@ -1,0 +1,84 @@
+"""What the core needs from a model, a journal and a workspace."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from sprag.core.events import Event
+from sprag.core.history import Summary
+from sprag.core.messages import Reply, Request
+
+
+class Model(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def keys(self) -> Sequence[str]:
+        """Credentials that must be kept out of the journal."""
+
+    async def reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
+        """Return a whole reply or raise `ModelError`."""
+
+    async def window(self) -> int | None:
+        """The context window in tokens, if it is known."""
+
+
+class Journal(Protocol):
+    def claim(self, run_id: str) -> AbstractContextManager[int]:
+        """Become the run's one writer and get its owner number, or raise `RunBusy`."""
+
+    def append(self, event: Event, owner: int, summary: Summary, *, durable: bool) -> None:
+        """Raise `RunBusy` if the run has a later owner. A durable event survives a power cut."""
+
+    def read(self, run_id: str, *, after: int = 0, only: Sequence[type[Event]] = ()) -> Iterator[Event]: ...
+
+    def summary(self, run_id: str) -> Summary | None: ...
+
+    def runs(self, *, project: str | None = None, prefix: str = "", limit: int = 20) -> list[Summary]:
+        """Runs that no other run started, the most recently active first."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """How a command ended. `exit_code` is None if it was ended for it; `notes` say what the sandbox did."""
+
+    exit_code: int | None
+    text: str
+    notes: tuple[str, ...] = ()
+
+
+class Workspace(Protocol):
+    """The files and the shell, behind one boundary. What it refuses raises `ToolError`."""
+
+    @property
+    def root(self) -> Path: ...
+
+    @property
+    def project(self) -> Path: ...
+
+    @property
+    def network(self) -> bool: ...
+
+    def locate(self, path: str, *, write: bool = False) -> Path:
+        """The real path, if the agent may use it so."""
+
+    def write(self, path: str, content: bytes) -> Path: ...
+
+    def protect(self, path: Path, reason: str) -> None:
+        """Make a path read-only to the agent, whether it exists yet or not."""
+
+    def secrets(self) -> Mapping[str, str]:
+        """Each value in the workspace's secret files, with its name."""
+
+    async def run(
+        self,
+        command: str,
+        *,
+        timeout: float,
+        args: Sequence[str] = (),
+        stdin: str = "",
+        folder: Path | None = None,
+    ) -> Output: ...

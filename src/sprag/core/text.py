@@ -1,0 +1,85 @@
+"""Making text safe to store and send: valid Unicode, bounded, and free of secrets."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+MASK = "[secret hidden by Sprag]"
+
+_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|_PWD|CREDENTIALS?|SALT|DSN)S?(_|$)", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
+# Settings such as `true`, `production`, `db.internal:5432` or a path also occur in ordinary files.
+_PLAIN = re.compile(r"[A-Za-z ._-]{1,19}|[\d.:]+|[a-z_.-]+:\d+|\.{0,2}/[\w./-]*|\w+://[a-z\d.:-]*[a-z/._-]*\d?/?")
+_SHORTEST_SECRET = 6
+_SHORTEST_KEY = 16
+
+
+def valid(text: str) -> str:
+    """Replace lone surrogates, which no encoder accepts."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def clean(text: str) -> str:
+    return valid(text).replace("\0", "\ufffd")
+
+
+def clip(text: str, limit: int) -> str:
+    """Keep the head and the tail, where commands say what they started and how they ended."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters left out ...]\n{text[-half:]}"
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map_strings(item, change) for item in value)
+    return value
+
+
+def _secret_texts(name: str, value: str) -> set[str]:
+    found = {password for password in _URL_PASSWORD.findall(value) if len(password) >= _SHORTEST_SECRET}
+    if len(value) >= _SHORTEST_SECRET:
+        return found | {value, *(line for line in value.splitlines() if len(line) >= _SHORTEST_KEY)}
+    # Too short to hide wherever it occurs, so hide the line that gives it away.
+    return {f"{name}={quote}{value}{quote}" for quote in ("", "'", '"')} if value else set()
+
+
+def _replace(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted((secret for secret in secrets if secret in text), key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    return text
+
+
+class Secrets:
+    """The credentials of this process: the model's keys, and environment variables that are named like secrets."""
+
+    def __init__(self, keys: Iterable[str] = ()) -> None:
+        self._all: set[str] = set()
+        self._keys: set[str] = set()
+        for name, value in os.environ.items():
+            if _SECRET_NAME.search(name) and not os.path.exists(value):
+                self.add([value])
+            self.add(_URL_PASSWORD.findall(value))
+        self.add(keys)
+
+    def add(self, keys: Iterable[str]) -> None:
+        self._all |= {key for key in keys if len(key) >= _SHORTEST_SECRET}
+        self._keys = {key for key in self._all if len(key) >= _SHORTEST_KEY}
+
+    def scrub(self, text: str) -> str:
+        """For all that is recorded. It hides only long keys, since a short password may be a word of the task."""
+        return _replace(valid(text), self._keys)
+
+    def mask(self, text: str, from_files: Mapping[str, str]) -> str:
+        """For text from outside, such as results and errors. It hides short secrets too, and those of `.env` files."""
+        secrets = set(self._all)
+        for value, name in from_files.items():
+            if _SECRET_NAME.search(name) or not (len(value) < _SHORTEST_SECRET or _PLAIN.fullmatch(value)):
+                secrets |= _secret_texts(name, value)
+        return _replace(clean(text), secrets)

@@ -1,0 +1,156 @@
+"""Tools, made from typed functions or from hand-written schemas."""
+
+import asyncio
+import contextvars
+import inspect
+import json
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Any, Self, get_type_hints, overload
+
+import docstring_parser
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic_core import to_jsonable_python
+
+from sprag.core.errors import ToolError, UsageError
+from sprag.core.messages import Call, ToolResult, ToolSpec
+from sprag.core.run import Run
+from sprag.core.schema import explain, tidy_schema
+
+Function = Callable[..., Any]
+
+# asyncio's own pool has a handful of threads, too few for tools that wait on the network side by side.
+_threads = ThreadPoolExecutor(max_workers=256, thread_name_prefix="sprag-tool")
+
+
+@dataclass(frozen=True)
+class Tool:
+    """`parse` turns the model's input into keyword arguments, or raises `ValueError`."""
+
+    spec: ToolSpec
+    function: Function
+    parse: Callable[[dict[str, Any]], dict[str, Any]]
+    read_only: bool = False
+    injected: Mapping[str, type] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
+            raise UsageError(f"A tool's name is 1 to 64 letters, digits, _ or -, and {self.name!r} is not.")
+        if not self.spec.description.strip():
+            raise UsageError(f"The tool {self.name} has no description. Give it a docstring that says when to use it.")
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    @classmethod
+    def from_function(cls, function: Function, *, name: str | None = None, read_only: bool = False) -> Self:
+        """The docstring describes the tool and its parameters. One of type `Run` or `Call` is filled in by Sprag."""
+        source = function.func if isinstance(function, partial) else function
+        name = name or getattr(source, "__name__", type(source).__name__)
+        doc = docstring_parser.parse(inspect.getdoc(source) or "")
+        try:
+            hints = get_type_hints(source if inspect.isroutine(source) else source.__call__, include_extras=True)  # type: ignore[operator]
+            injected = {key: hint for key, hint in hints.items() if hint in (Run, Call) and key != "return"}
+            fields = _fields(function, hints, {param.arg_name: param.description for param in doc.params})
+            arguments = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
+            schema = tidy_schema(arguments.model_json_schema())
+        except (NameError, TypeError, PydanticUserError) as error:
+            raise UsageError(f"The parameters of the tool {name} can't be described to a model: {error}") from None
+
+        def parse(input: dict[str, Any]) -> dict[str, Any]:
+            parsed = arguments.model_validate(input)
+            return {str(info.alias): getattr(parsed, key) for key, info in arguments.model_fields.items()}
+
+        return cls(ToolSpec(name, (doc.description or "").strip(), schema), function, parse, read_only, injected)
+
+    @classmethod
+    def from_schema(cls, definition: Mapping[str, Any], function: Function, *, read_only: bool = False) -> Self:
+        """Take `{name, description, input_schema}`. The function gets the validated input as keyword arguments."""
+        from jsonschema import SchemaError, validators
+        from referencing import Registry
+
+        if missing := [key for key in ("name", "description", "input_schema") if key not in definition]:
+            raise UsageError(f"A tool definition needs name, description and input_schema; {missing[0]} is missing.")
+        spec = ToolSpec(definition["name"], definition["description"], definition["input_schema"])
+        if not isinstance(spec.input_schema, dict) or spec.input_schema.get("type") != "object":
+            raise UsageError(f'The input_schema of the tool {spec.name} must have "type": "object".')
+        kind = validators.validator_for(spec.input_schema)
+        try:
+            kind.check_schema(spec.input_schema)
+        except SchemaError as error:
+            raise UsageError(f"The input_schema of the tool {spec.name} is not valid: {error.message}") from None
+        # With a registry of its own, the validator never fetches a remote $ref.
+        validator = kind(spec.input_schema, registry=Registry())
+
+        def parse(input: dict[str, Any]) -> dict[str, Any]:
+            if problems := [f"{error.json_path}: {error.message[:200]}" for error in validator.iter_errors(input)]:
+                raise ValueError("; ".join(problems[:10]))
+            return input
+
+        return cls(spec, function, parse, read_only)
+
+    def check(self, input: dict[str, Any]) -> str | None:
+        """What is wrong with the input and what would be valid, if anything is."""
+        try:
+            self._arguments(input)
+        except ToolError as error:
+            return str(error)
+        return None
+
+    async def invoke(self, run: Run, call: Call) -> ToolResult:
+        extras = {key: run if kind is Run else call for key, kind in self.injected.items()}
+        value = await call_function(self.function, **self._arguments(call.input), **extras)
+        if isinstance(value, ToolResult):
+            return value
+        if value is not None and not isinstance(value, str):
+            value = json.dumps(to_jsonable_python(value, fallback=str, bytes_mode="base64"), ensure_ascii=False)
+        return ToolResult(value if value and value.strip() else f"{self.name} finished and returned nothing.")
+
+    def _arguments(self, input: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return self.parse(input)
+        except Exception as error:
+            problems = explain(error) if isinstance(error, ValidationError) else str(error)
+            schema = json.dumps(self.spec.input_schema)
+            raise ToolError(f"{self.name} did not run. Invalid arguments: {problems}\nIt takes: {schema}") from None
+
+
+def _fields(function: Function, hints: Mapping[str, Any], described: Mapping[str, str | None]) -> dict[str, Any]:
+    bound = function.keywords if isinstance(function, partial) else {}
+    fields: dict[str, Any] = {}
+    for key, parameter in inspect.signature(function).parameters.items():
+        if hints.get(key) in (Run, Call) or key in bound:
+            continue
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise TypeError(f"{parameter} can't be passed by name")
+        # Under an alias, a parameter may be called `schema` or `_id`, which a pydantic field may not.
+        info = Field(alias=key, description=described[key]) if described.get(key) else Field(alias=key)
+        default = ... if parameter.default is parameter.empty else parameter.default
+        fields[f"field_{len(fields)}"] = (Annotated[hints.get(key, Any), info], default)
+    return fields
+
+
+async def call_function(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Await an async function; give any other a thread, so that it can't stall other runs."""
+    bound = partial(function, *args, **kwargs)
+    if inspect.iscoroutinefunction(function):
+        return await bound()
+    value = await asyncio.get_running_loop().run_in_executor(_threads, contextvars.copy_context().run, bound)
+    return await value if isinstance(value, Awaitable) else value
+
+
+@overload
+def tool(function: Function, /) -> Tool: ...
+@overload
+def tool(*, name: str | None = None, read_only: bool = False) -> Callable[[Function], Tool]: ...
+def tool(function: Function | None = None, /, *, name: str | None = None, read_only: bool = False) -> Any:
+    """Make a function a tool. Calls of a `read_only` one run side by side, and again after a crash."""
+    make = partial(Tool.from_function, name=name, read_only=read_only)
+    return make(function) if function else make

@@ -1,0 +1,5 @@
+"""Stores for the events of runs."""
+
+from sprag.journal.sqlite import SqliteJournal
+
+__all__ = ["SqliteJournal"]

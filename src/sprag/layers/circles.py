@@ -1,0 +1,66 @@
+"""Warns a model that goes in circles, and then stops it."""
+
+import json
+import re
+from collections import deque
+from dataclasses import dataclass
+
+from sprag.core.errors import RunStopped
+from sprag.core.events import CallFinished, Event, NoteAdded, Replied, RunResumed
+from sprag.core.history import View
+from sprag.core.layer import Layer, NextModel
+from sprag.core.messages import Call, Reply, Request
+from sprag.core.run import Run
+
+WARNING = (
+    "You are going in circles: your last calls gave the same results as before, and repeating them won't change that. "
+    "Try something different, or give your answer and say what is in the way."
+)
+_DURATION = re.compile(r"\b\d{1,6}\.\d{1,6} ?(s|ms|sec|seconds)\b")
+
+
+class _Progress(View):
+    """Counts the steps in a row that showed nothing new: no new result of a call, and no new failure."""
+
+    sees = (Replied, CallFinished, NoteAdded, RunResumed)
+
+    def __init__(self) -> None:
+        self.recent: deque[int] = deque(maxlen=64)
+        self.calls: dict[str, Call] = {}
+        self.stale = 0
+        self.warned = False
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case Replied(reply=reply) if reply.calls or reply.stop == "paused":
+                self.calls = {call.id: call for call in reply.calls}
+                self.stale += 1
+            case CallFinished(result=result):
+                call = self.calls[event.call_id]
+                arguments = "" if result.is_error else json.dumps(call.input, sort_keys=True)
+                seen = hash((call.name, arguments, _DURATION.sub("", result.text) if result.is_error else result.text))
+                if seen not in self.recent:
+                    self.recent.append(seen)
+                    self.stale, self.warned = 0, False
+            case NoteAdded(note=note) if note.text == WARNING:
+                self.warned = True
+            case RunResumed():
+                self.recent.clear()
+                self.stale, self.warned = 0, False
+
+
+@dataclass(frozen=True)
+class Circles(Layer):
+    warn_after: int = 2
+    stop_after: int = 6
+
+    async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
+        progress = run.view(_Progress)
+        if progress.stale >= self.stop_after:
+            raise RunStopped(
+                f"The model is going in circles: {progress.stale} steps in a row showed nothing new. "
+                "Resume with a message that points the way."
+            )
+        if progress.stale >= self.warn_after and progress.calls and not progress.warned:
+            run.tell(WARNING, source=self.name)
+        return await next(run, request)

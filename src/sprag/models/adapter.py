@@ -1,0 +1,171 @@
+"""What the four adapters share: the client's life, encoding each message once, and finishing a reply."""
+
+import asyncio
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from sprag.core.errors import ModelError, UsageError
+from sprag.core.messages import Message, Reply, Request, Usage
+from sprag.models import prices
+from sprag.models.failures import from_exception
+
+Json = dict[str, Any]
+
+# A stream that sends only keep-alives is never silent, so a whole reply has a deadline too.
+_LONGEST_REPLY = 3600
+
+
+class Assembler(ABC):
+    """Builds one reply from raw stream events. The SDKs' own accumulators hide replies that were cut off."""
+
+    def __init__(self, on_text: Callable[[str], None]) -> None:
+        self.on_text = on_text
+        self.usage = Usage()
+
+    @abstractmethod
+    def take(self, event: Json) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> Reply:
+        """The reply, or `ModelError` if the stream didn't end with a usable one."""
+
+
+class Adapter(ABC):
+    """A model behind one protocol.
+
+    `client` is a ready async SDK client. `params` go into every request as they are. `silence` is how many seconds a
+    stream may send nothing before it counts as dropped.
+    """
+
+    protocol: ClassVar[str]
+    assembler: ClassVar[type[Assembler]]
+    key_variable: ClassVar[str]
+    url_variable: ClassVar[str]
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        client: Any = None,
+        context_window: int | None = None,
+        params: Mapping[str, Any] | None = None,
+        silence: float = 300,
+    ) -> None:
+        if client is not None and not type(client).__name__.startswith("Async") and hasattr(client, "__enter__"):
+            raise UsageError(f"{type(client).__name__} is a synchronous client. Pass its Async counterpart.")
+        self.model = model
+        self.name = f"{self.protocol}:{model}"
+        self.client = client
+        self.context_window = context_window
+        self.params = dict(params or {})
+        self.silence = silence
+        self._clients: dict[asyncio.AbstractEventLoop, tuple[Any, AsyncGenerator[None, None]]] = {}
+
+    @abstractmethod
+    def encode(self, message: Message) -> list[Json]:
+        """The message as this protocol's items. It must give the same items every time."""
+
+    @abstractmethod
+    async def body(self, request: Request) -> bytes: ...
+
+    @abstractmethod
+    def new_client(self) -> Any:
+        """An SDK client with its own retries off."""
+
+    @abstractmethod
+    def stream(self, client: Any, body: bytes) -> AsyncGenerator[Json, None]: ...
+
+    @property
+    def keys(self) -> list[str]:
+        found = [getattr(self.client, name, None) for name in ("api_key", "auth_token", "access_token")]
+        return [key for key in (*found, os.environ.get(self.key_variable)) if isinstance(key, str)]
+
+    @property
+    def url(self) -> str:
+        """The server's address, if it is not the provider's own."""
+        return str(getattr(self.client, "base_url", "") or os.environ.get(self.url_variable, ""))
+
+    def check(self) -> None:
+        """Refuse now what could only fail later."""
+        if not (self.client or self.url or os.environ.get(self.key_variable)):
+            raise UsageError(f"{self.name} needs a key. Set {self.key_variable}, or {self.url_variable} for a server.")
+
+    async def window(self) -> int | None:
+        return self.context_window or prices.window(self.model, self.url)
+
+    def price(self, usage: Usage) -> float | None:
+        return prices.cost(self.model, self.url, usage) if usage.total_tokens else None
+
+    async def reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
+        assembler = self.assembler(on_text)
+        try:
+            client, body = await self.connection(), await self.body(request)
+            async with asyncio.timeout(_LONGEST_REPLY), aclosing(self.stream(client, body)) as events:
+                async for event in events:
+                    assembler.take(event)
+            reply = assembler.finish()
+        except Exception as cause:
+            error = cause if isinstance(cause, ModelError) else from_exception(cause, self.url, self.key_variable)
+            error.args = (f"{self.name}: {error}",)
+            if assembler.usage.total_tokens:
+                error.usage, error.cost = assembler.usage, self.price(assembler.usage)
+            raise error from None
+        cost = self.price(assembler.usage) if reply.cost is None else reply.cost
+        return replace(reply, usage=assembler.usage, cost=cost)
+
+    async def connection(self) -> Any:
+        """One client for each event loop, since connections belong to the loop that opened them."""
+        if self.client:
+            return self.client
+        loop = asyncio.get_running_loop()
+        if loop not in self._clients:
+            self._clients[loop] = (self.new_client(), closer := self._close_with(loop))
+            await anext(closer)
+        return self._clients[loop][0]
+
+    async def _close_with(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
+        # A loop finishes its suspended generators as it shuts down: the one hook that it offers for this.
+        try:
+            yield
+        finally:
+            await self._clients.pop(loop)[0].close()
+
+    def encoded(self, messages: Sequence[Message]) -> list[bytes]:
+        protocol = self.protocol
+        for message in reversed(messages):
+            if protocol not in message.encodings:
+                message.encodings[protocol] = dump(self.encode(message))[1:-1]
+        return [message.encodings[protocol] for message in messages]
+
+    def envelope(self, fields: Json, key: str, items: Iterable[bytes], **fixed: object) -> bytes:
+        """The request, with the conversation last, so that each request extends the one before."""
+        fields = {"model": self.model, "stream": True, **fields, **self.params, **fixed}
+        head = dump({name: value for name, value in fields.items() if value is not None})
+        return b'%b,"%b":[%b]}' % (head[:-1], key.encode(), b",".join(filter(None, items)))
+
+    async def post(
+        self, client: Any, path: str, body: bytes, stream_class: Any, whole: Callable[[Json], list[Json]]
+    ) -> AsyncGenerator[Json, None]:
+        """Send through the SDK's transport and auth. `whole` makes events of a reply that came unstreamed."""
+        # Cloud clients rewrite the request, so a client that we didn't make gets it as data.
+        payload = {"body": json.loads(body)} if self.client else {"content": body}
+        options = {"max_retries": 0, "timeout": self.silence, "headers": {"Content-Type": "application/json"}}
+        stream = await client.post(
+            path, cast_to=object, stream=True, stream_cls=stream_class, options=options, **payload
+        )
+        async with stream:
+            if stream.response.headers.get("content-type", "").startswith("application/json"):
+                for event in whole(json.loads(await stream.response.aread())):
+                    yield event
+            else:
+                async for event in stream:
+                    yield event
+
+
+def dump(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()

@@ -1,0 +1,187 @@
+"""Anthropic's Messages API."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import asdict
+from typing import Any, Literal
+
+from sprag.core.errors import ModelError
+from sprag.core.messages import Call, Message, Note, Reply, Request, Results, Usage
+from sprag.models.adapter import Adapter, Assembler, Json, dump
+from sprag.models.failures import ended_early, refusal, unknown_stop
+
+_CACHE = {"type": "ephemeral"}
+_CACHE_LOOKBACK = 20
+_MAX_TOKENS = 32_000
+_STOPS: dict[str, Literal["finished", "cut_off", "paused"]] = {
+    "end_turn": "finished",
+    "stop_sequence": "finished",
+    "tool_use": "finished",
+    "max_tokens": "cut_off",
+    "pause_turn": "paused",
+}
+_DELTA_FIELDS = {
+    "text_delta": "text",
+    "thinking_delta": "thinking",
+    "signature_delta": "signature",
+    "input_json_delta": "partial_json",
+}
+
+
+class _Assembler(Assembler):
+    def __init__(self, on_text: Callable[[str], None]) -> None:
+        super().__init__(on_text)
+        self.blocks: list[Json] = []
+        self.pieces: list[defaultdict[str, list[str]]] = []
+        self.position: dict[int, int] = {}
+        self.counts: dict[str, int] = defaultdict(int)
+        self.end: Json = {}
+        self.complete = False
+
+    def take(self, event: Json) -> None:
+        match event.get("type"):
+            case "content_block_delta":
+                self._extend(self.position[event["index"]], event["delta"])
+            case "content_block_start":
+                self.position[event["index"]] = len(self.blocks)
+                self.blocks.append(event["content_block"])
+                self.pieces.append(defaultdict(list))
+                self.on_text(event["content_block"].get("text") or "")
+            case "message_start":
+                self._count(event["message"].get("usage"))
+            case "message_delta":
+                self.end |= event["delta"]
+                self._count(event.get("usage"))
+            case "message_stop":
+                self.complete = True
+
+    def _extend(self, position: int, delta: Json) -> None:
+        if name := _DELTA_FIELDS.get(delta["type"]):
+            self.pieces[position][name].append(delta[name])
+            if name == "text":
+                self.on_text(delta[name])
+        elif delta["type"] == "citations_delta":
+            block = self.blocks[position]
+            block["citations"] = [*(block.get("citations") or []), delta["citation"]]
+
+    def _count(self, usage: Json | None) -> None:
+        # These are running totals, and the input count leaves out the cache.
+        self.counts.update({name: count for name, count in (usage or {}).items() if isinstance(count, int)})
+        read, written = self.counts["cache_read_input_tokens"], self.counts["cache_creation_input_tokens"]
+        self.usage = Usage(self.counts["input_tokens"] + read + written, self.counts["output_tokens"], read, written)
+
+    def finish(self) -> Reply:
+        stop = self._stop()
+        calls = []
+        for block, pieces in zip(self.blocks, self.pieces, strict=True):
+            arguments = "".join(pieces.pop("partial_json", [])) or json.dumps(block.get("input"))
+            block.update({name: (block.get(name) or "") + "".join(parts) for name, parts in pieces.items()})
+            if "input" in block or block["type"] == "tool_use":
+                call = Call.parse(block.get("id") or "", block.get("name") or "", arguments)
+                block["input"] = {} if block["type"] == "tool_use" else call.input
+                calls += [call] if block["type"] == "tool_use" else []
+        text = "".join(block["text"] for block in self.blocks if block["type"] == "text")
+        return Reply(text, tuple(calls), stop, native={"anthropic": self.blocks})
+
+    def _stop(self) -> Literal["finished", "cut_off", "paused"]:
+        reason = self.end.get("stop_reason")
+        if not self.complete:
+            raise ended_early()
+        if reason == "refusal":
+            details = self.end.get("stop_details") or {}
+            raise refusal(details.get("explanation") or details.get("category"))
+        if reason == "model_context_window_exceeded":
+            raise ModelError("The model's window filled up in mid-reply (model_context_window_exceeded).", "overflow")
+        if reason in ("schema_enforcement_failed", "server_timeout"):
+            raise ModelError(f"The reply ended with {reason} and was thrown away.", "transient")
+        if reason not in _STOPS:
+            raise unknown_stop(reason)
+        return _STOPS[reason]
+
+
+class Anthropic(Adapter):
+    protocol = "anthropic"
+    assembler = _Assembler
+    key_variable = "ANTHROPIC_API_KEY"
+    url_variable = "ANTHROPIC_BASE_URL"
+
+    def new_client(self) -> Any:
+        from anthropic import AsyncAnthropic
+
+        # The SDK insists on a key, which a local server doesn't need.
+        has_key = os.environ.get(self.key_variable) or os.environ.get("ANTHROPIC_AUTH_TOKEN")
+        return AsyncAnthropic(max_retries=0) if has_key else AsyncAnthropic(max_retries=0, api_key="none")
+
+    def stream(self, client: Any, body: bytes) -> AsyncGenerator[Json, None]:
+        from anthropic import AsyncStream
+
+        return self.post(client, "/v1/messages", body, AsyncStream[object], _as_events)
+
+    async def body(self, request: Request) -> bytes:
+        fields = {
+            "max_tokens": min(_MAX_TOKENS, self.context_window // 5) if self.context_window else _MAX_TOKENS,
+            "cache_control": _CACHE,
+            "tools": [asdict(tool) for tool in request.tools] or None,
+            "system": [{"type": "text", "text": request.system, "cache_control": _CACHE}] if request.system else None,
+        }
+        items = self.encoded(request.messages)
+        if (index := _beyond_lookback(request.messages)) is not None:
+            [message] = self.encode(request.messages[index])
+            message["content"][-1]["cache_control"] = _CACHE
+            items[index] = dump(message)
+        return self.envelope(fields, "messages", items)
+
+    def encode(self, message: Message) -> list[Json]:
+        match message:
+            case Note():
+                return [{"role": "user", "content": [{"type": "text", "text": message.text}]}]
+            case Results():
+                results = [
+                    {"type": "tool_result", "tool_use_id": _id(call), "content": result.text}
+                    | ({"is_error": True} if result.is_error else {})
+                    for call, result in message.answers
+                ]
+                return [{"role": "user", "content": results}]
+            case Reply():
+                blocks = _blocks(message)
+                says_something = any("thinking" not in block["type"] for block in blocks)
+                return [{"role": "assistant", "content": blocks}] if says_something else []
+
+
+def _blocks(reply: Reply) -> list[Json]:
+    """The blocks as they came, less those that the API refuses: blank text, and thinking cut off unsigned."""
+    plain = [{"type": "text", "text": reply.text}, *({"type": "tool_use"} for _ in reply.calls)]
+    calls = iter(reply.calls)
+    blocks = []
+    for block in reply.native.get("anthropic", plain):
+        match block["type"]:
+            case "tool_use" if call := next(calls, None):
+                blocks.append(block | {"id": _id(call), "name": call.name, "input": call.input})
+            case "text" if block["text"].strip():
+                blocks.append(block)
+            case "thinking" if block.get("signature"):
+                blocks.append(block)
+            case other if other not in ("tool_use", "text", "thinking"):
+                blocks.append(block)
+    return blocks
+
+
+def _id(call: Call) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", call.id)
+
+
+def _beyond_lookback(messages: Sequence[Message]) -> int | None:
+    """Where the last request ended, if so many blocks have come since that the cache wouldn't find it."""
+    for index in range(len(messages) - 1, 0, -1):
+        if isinstance(reply := messages[index], Reply):
+            added = len(reply.native.get("anthropic", reply.calls)) + len(reply.calls) + len(messages) - index
+            return index - 1 if added >= _CACHE_LOOKBACK and not isinstance(messages[index - 1], Reply) else None
+    return None
+
+
+def _as_events(message: Json) -> list[Json]:
+    starts = [{"type": "content_block_start", "index": 0, "content_block": block} for block in message["content"]]
+    return [*starts, {"type": "message_delta", "delta": message, "usage": message["usage"]}, {"type": "message_stop"}]

@@ -1,0 +1,128 @@
+"""Ollama's own API, the only one of its four that can set the window and forbid silent truncation."""
+
+import json
+import re
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+from sprag.core.errors import ModelError
+from sprag.core.messages import Call, Message, Note, Reply, Request, Results, Usage
+from sprag.models.adapter import Adapter, Assembler, Json, dump
+from sprag.models.failures import ended_early, unknown_stop
+from sprag.models.openai_common import function, result_text
+
+# A model's full window can take more memory than the machine has.
+_DEFAULT_WINDOW = 32_768
+_MOST_BYTES_A_TOKEN = 6
+
+
+class _Assembler(Assembler):
+    def __init__(self, on_text: Callable[[str], None]) -> None:
+        super().__init__(on_text)
+        self.text: list[str] = []
+        self.thinking: list[str] = []
+        self.calls: list[Call] = []
+        self.end: Json | None = None
+
+    def take(self, event: Json) -> None:
+        message = event.get("message") or {}
+        self.text.append(message.get("content") or "")
+        self.thinking.append(message.get("thinking") or "")
+        self.on_text(self.text[-1])
+        for call in message.get("tool_calls") or []:
+            arguments = call["function"].get("arguments")
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+            self.calls.append(Call.parse(call.get("id") or "", call["function"].get("name") or "", text))
+        if event.get("done"):
+            self.end = event
+            self.usage = Usage(event.get("prompt_eval_count") or 0, event.get("eval_count") or 0)
+
+    def finish(self) -> Reply:
+        if self.end is None:
+            raise ended_early()
+        if (reason := self.end.get("done_reason", "stop")) not in ("stop", "length"):
+            raise unknown_stop(reason)
+        native = {"ollama": {"thinking": "".join(self.thinking)}} if any(self.thinking) else {}
+        stop: Any = "cut_off" if reason == "length" else "finished"
+        return Reply("".join(self.text), tuple(self.calls), stop, native=native)
+
+
+class Ollama(Adapter):
+    protocol = "ollama"
+    assembler = _Assembler
+    key_variable = "OLLAMA_API_KEY"
+    url_variable = "OLLAMA_HOST"
+    _window: int | None = None
+
+    def check(self) -> None:
+        """Ollama needs no key, and has an address by default."""
+
+    def price(self, usage: Usage) -> None:
+        """A hosted model of the same name says nothing about this one's price."""
+
+    def new_client(self) -> Any:
+        from ollama import AsyncClient
+
+        return AsyncClient(timeout=self.silence)
+
+    async def window(self) -> int:
+        """What was asked for, else what the Modelfile sets, and never more than the model has."""
+        from ollama import ResponseError
+
+        if self._window is None:
+            try:
+                shown = await (await self.connection()).show(self.model)
+            except (ResponseError, ConnectionError):
+                return self.context_window or _DEFAULT_WINDOW
+            limits = [size for key, size in (shown.modelinfo or {}).items() if key.endswith(".context_length")]
+            configured = re.search(r"^num_ctx\s+(\d+)", shown.parameters or "", re.MULTILINE)
+            wanted = self.context_window or (int(configured[1]) if configured else _DEFAULT_WINDOW)
+            self._window = min([wanted, *limits[:1]])
+        return self._window
+
+    async def stream(self, client: Any, body: bytes) -> AsyncGenerator[Json, None]:
+        # The SDK's chat() can't send `truncate`, and strips nested schemas from tools.
+        async for event in await client._request(dict, "POST", "/api/chat", content=body, stream=True):
+            yield event
+
+    async def body(self, request: Request) -> bytes:
+        window = await self.window()
+        system = dump({"role": "system", "content": request.system}) if request.system else b""
+        fields = {
+            "truncate": False,
+            "shift": False,
+            "tools": [{"type": "function", "function": function(tool)} for tool in request.tools] or None,
+        }
+        options = {"num_predict": window // 4, **self.params.get("options", {}), "num_ctx": window}
+        body = self.envelope(fields, "messages", [system, *self.encoded(request.messages)], options=options)
+        # Servers that don't know `truncate` would drop the oldest messages and say nothing.
+        if len(body) > window * _MOST_BYTES_A_TOKEN:
+            raise ModelError(f"The conversation doesn't fit the window of {window:,} tokens.", "overflow")
+        return body
+
+    def encode(self, message: Message) -> list[Json]:
+        match message:
+            case Note():
+                return [{"role": "user", "content": message.text}]
+            case Results():
+                return [
+                    {"role": "tool", "tool_name": call.name, "tool_call_id": call.id, "content": result_text(result)}
+                    for call, result in message.answers
+                ]
+            case Reply():
+                calls = [{"id": c.id, "function": {"name": c.name, "arguments": c.input}} for c in message.calls]
+                encoded = {"role": "assistant", "content": message.text, **message.native.get("ollama", {})}
+                return [encoded | {"tool_calls": calls}] if calls else [encoded] if message.text.strip() else []
+
+
+def installed_model() -> str | None:
+    """The newest model that can call tools, if Ollama is running."""
+    import httpx
+    from ollama import Client, ResponseError
+
+    try:
+        with Client(timeout=2) as client:
+            names = [listed.model for listed in client.list().models if listed.model]
+            return next((name for name in names if "tools" in (client.show(name).capabilities or ["tools"])), None)
+    except (ConnectionError, ResponseError, httpx.HTTPError, ValueError):
+        return None

@@ -1,0 +1,160 @@
+"""Chat Completions, as spoken by vLLM, llama.cpp, OpenRouter, DeepSeek, Gemini and others."""
+
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from sprag.core.errors import ModelError
+from sprag.core.messages import Call, Message, Note, Reply, Request, Results
+from sprag.models.adapter import Assembler, Json, dump
+from sprag.models.failures import ended_early, from_body, refusal, unknown_stop
+from sprag.models.openai_common import OpenAIAdapter, call_id, function, read_usage, result_text
+
+_FINISHED = {"stop", "tool_calls", "function_call", "eos", "end_turn"}
+_CUT_OFF = {"length", "model_length", "max_tokens"}
+
+
+@dataclass
+class _Fragments:
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+    extra: Json = field(default_factory=dict)
+
+    def call(self) -> Call:
+        return Call.parse(self.id, self.name, "".join(self.arguments))
+
+    def is_followed_by(self, id: str, name: str, arguments: str) -> bool:
+        """Whether a fragment at the same index opens another call. Some servers repeat the id and name of one."""
+        if id and self.id and id != self.id:
+            return bool(name)
+        if not name or not self.name:
+            return False
+        whole = any(self.arguments) and self.call().problem is None
+        return name != self.name or (whole and arguments.lstrip().startswith("{"))
+
+
+class _Assembler(Assembler):
+    def __init__(self, on_text: Callable[[str], None]) -> None:
+        super().__init__(on_text)
+        self.pieces: dict[str, list[str]] = {}
+        self.native: Json = {}
+        self.calls: list[_Fragments] = []
+        self.at_index: dict[int | None, _Fragments] = {}
+        self.reason: str | None = None
+        self.cost: float | None = None
+        self.ends_with_usage = False
+
+    def take(self, event: Json) -> None:
+        if event.get("error"):
+            raise from_body(event)
+        if usage := event.get("usage"):
+            self.usage = read_usage(usage, "prompt_tokens", "completion_tokens")
+            self.cost = usage["cost"] if isinstance(usage.get("cost"), int | float) else None
+        choice = (event.get("choices") or [{}])[0]
+        delta = choice.get("delta") or choice.get("message") or {}
+        self.reason = choice.get("finish_reason") or self.reason
+        self.ends_with_usage = bool(usage) and not (delta.get("content") or delta.get("tool_calls"))
+        self._take_delta(delta)
+
+    def _take_delta(self, delta: Json) -> None:
+        if isinstance(parts := delta.get("content"), list):
+            delta["content"] = "".join(part["text"] for part in parts if part.get("type") == "text")
+        for name in ("content", "refusal", "reasoning_content", "reasoning"):
+            if isinstance(delta.get(name), str):
+                self.pieces.setdefault(name, []).append(delta[name])
+        self.on_text(delta.get("content") or "")
+        if delta.get("extra_content"):
+            self.native["extra_content"] = delta["extra_content"]
+        for detail in delta.get("reasoning_details") or []:
+            _merge_detail(self.native.setdefault("reasoning_details", []), detail)
+        for fragment in delta.get("tool_calls") or []:
+            self._take_fragment(fragment)
+
+    def _take_fragment(self, fragment: Json) -> None:
+        function = fragment.get("function") or {}
+        id, name, arguments = fragment.get("id") or "", function.get("name") or "", function.get("arguments") or ""
+        arguments = arguments if isinstance(arguments, str) else dump(arguments).decode()
+        call = self.at_index.get(fragment.get("index"))
+        if call is None or call.is_followed_by(id, name, arguments):
+            call = self.at_index[fragment.get("index")] = _Fragments()
+            self.calls.append(call)
+        call.id, call.name = call.id or id, call.name or name
+        call.arguments.append(arguments)
+        if fragment.get("extra_content"):
+            call.extra = {"extra_content": fragment["extra_content"]}
+
+    def finish(self) -> Reply:
+        texts = {name: "".join(pieces) for name, pieces in self.pieces.items()}
+        calls = tuple(fragments.call() for fragments in self.calls)
+        if (refused := texts.pop("refusal", "")) or self.reason == "content_filter":
+            raise refusal(refused or self.reason)
+        self._check_end(calls)
+        text = texts.pop("content", "")
+        native = {"openai-chat": {"message": texts | self.native, "calls": [call.extra for call in self.calls]}}
+        return Reply(text, calls, "cut_off" if self.reason in _CUT_OFF else "finished", cost=self.cost, native=native)
+
+    def _check_end(self, calls: tuple[Call, ...]) -> None:
+        if self.reason is None:
+            # Some servers never give a reason. Whole calls and then the closing usage are proof enough of an end.
+            if not (calls and self.ends_with_usage) or any(call.problem for call in calls):
+                raise ended_early()
+        elif self.reason in ("error", "insufficient_system_resource"):
+            raise ModelError(f"The reply ended with {self.reason} and was thrown away.", "transient")
+        elif self.reason not in _FINISHED | _CUT_OFF:
+            raise unknown_stop(self.reason)
+
+
+def _merge_detail(details: list[Json], piece: Json) -> None:
+    """OpenRouter streams a reasoning block in pieces, and wants it back whole, with its signature."""
+    last = details[-1] if details else {}
+    if "data" in piece or any(last.get(key) != piece.get(key) for key in ("type", "index")) or not last:
+        details.append(dict(piece))
+        return
+    for key, value in piece.items():
+        if value:
+            last[key] = (last.get(key) or "") + value if key in ("text", "summary") else value
+
+
+class OpenAIChat(OpenAIAdapter):
+    protocol = "openai-chat"
+    assembler = _Assembler
+
+    def stream(self, client: Any, body: bytes) -> AsyncGenerator[Json, None]:
+        from openai import AsyncStream
+
+        return self.post(client, "/chat/completions", body, AsyncStream[object], lambda completion: [completion])
+
+    async def body(self, request: Request) -> bytes:
+        tools = [{"type": "function", "function": function(tool)} for tool in request.tools]
+        system = dump({"role": "system", "content": request.system}) if request.system else b""
+        fields = {"stream_options": {"include_usage": True}, "tools": tools or None}
+        return self.envelope(fields, "messages", [system, *self.encoded(request.messages)])
+
+    def encode(self, message: Message) -> list[Json]:
+        match message:
+            case Note():
+                return [{"role": "user", "content": message.text}]
+            case Results():
+                return [
+                    {"role": "tool", "tool_call_id": call_id(call), "content": result_text(result)}
+                    for call, result in message.answers
+                ]
+            case Reply():
+                return [_assistant(message)] if message.text.strip() or message.calls else []
+
+
+def _assistant(reply: Reply) -> Json:
+    native = reply.native.get("openai-chat", {})
+    extras = iter(native.get("calls", []))
+    calls = [
+        {
+            "id": call_id(call),
+            "type": "function",
+            "function": {"name": call.name, "arguments": dump(call.input).decode()},
+            **next(extras, {}),
+        }
+        for call in reply.calls
+    ]
+    message = {"role": "assistant", "content": reply.text if reply.text.strip() else None, **native.get("message", {})}
+    return message | {"tool_calls": calls} if calls else message

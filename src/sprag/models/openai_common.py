@@ -1,0 +1,40 @@
+"""What OpenAI's two protocols share."""
+
+import os
+from typing import Any
+
+from sprag.core import state
+from sprag.core.messages import Call, ToolResult, ToolSpec, Usage
+from sprag.models.adapter import Adapter, Json
+
+_LONGEST_ID = 40
+
+
+class OpenAIAdapter(Adapter):
+    key_variable = "OPENAI_API_KEY"
+    url_variable = "OPENAI_BASE_URL"
+
+    def new_client(self) -> Any:
+        from openai import AsyncOpenAI
+
+        # The SDK insists on a key, which a local server doesn't need.
+        return AsyncOpenAI(max_retries=0, api_key=os.environ.get(self.key_variable) or "none")
+
+
+def call_id(call: Call) -> str:
+    return call.id if len(call.id) <= _LONGEST_ID else f"call_{state.key(call.id)}"
+
+
+def function(tool: ToolSpec) -> Json:
+    return {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+
+
+def result_text(result: ToolResult) -> str:
+    """These protocols have no flag for an error."""
+    return f"Error: {result.text}" if result.is_error else result.text
+
+
+def read_usage(usage: Json, inputs: str, outputs: str) -> Usage:
+    details = usage.get(f"{inputs}_details") or {}
+    read = details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0
+    return Usage(usage.get(inputs) or 0, usage.get(outputs) or 0, read, details.get("cache_write_tokens") or 0)

@@ -1,0 +1,58 @@
+"""Finding and reading a project's settings."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from sprag.core.errors import UsageError
+from sprag.core.paths import child, from_root, project_root
+from sprag.project import trust
+from sprag.project.settings import Settings
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+    workspace: Path
+
+    @classmethod
+    def find(cls, workspace: str | Path | None = None) -> Self:
+        """The project around the workspace; if that has no settings, the one around the current folder."""
+        folder = Path(workspace or ".").expanduser().resolve()
+        if not folder.is_dir():
+            raise UsageError(f"The workspace {folder} is not a folder.")
+        own, here = cls(project_root(folder), folder), cls(project_root(Path.cwd()), folder)
+        return here if here.file("sprag.toml") and not own.file("sprag.toml") else own
+
+    def file(self, name: str) -> Path | None:
+        """The nearest file of this name, from the workspace up to the root."""
+        found = (child(folder, name) for folder in reversed(from_root(self.root, self.workspace)))
+        return next(filter(None, found), None)
+
+    @property
+    def hook_folder(self) -> Path:
+        """Hooks run where their settings are, so that they mean the same from any subfolder."""
+        path = self.file("sprag.toml")
+        return path.parent if path and self.workspace.is_relative_to(path.parent) else self.workspace
+
+    @cached_property
+    def written(self) -> Settings:
+        path = self.file("sprag.toml")
+        return Settings.read(path) if path else Settings()
+
+    @cached_property
+    def unsafe(self) -> dict[str, Any]:
+        return self.written.unsafe()
+
+    @property
+    def trusted(self) -> bool:
+        return trust.is_trusted(self.root, self.unsafe)
+
+    def trust(self) -> None:
+        trust.grant(self.root, self.unsafe)
+
+    @property
+    def settings(self) -> Settings:
+        """The settings in force: unsafe ones wait until the user has trusted them."""
+        return self.written if self.trusted else self.written.made_safe()

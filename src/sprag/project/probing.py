@@ -1,0 +1,44 @@
+"""Trying a hook's command on the project as it is today, for `init` and `doctor`."""
+
+import asyncio
+import json
+import os
+import secrets
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from sprag.core.hook import HookEvent
+from sprag.core.paths import matcher
+from sprag.core.protocols import Output
+from sprag.core.text import Secrets
+from sprag.project.files import Project
+from sprag.project.loading import Options, sandbox_for
+from sprag.project.settings import HookTable
+from sprag.workspace import open_workspace
+
+_MOST_FILES = 200
+_NOT_OWN = {"node_modules", "venv", "target", "build", "dist", "vendor"}
+
+
+def matching_files(project: Project, globs: Sequence[str]) -> list[str]:
+    """Some of the project's own files that match."""
+    wanted, found = matcher(globs), list[str]()
+    for folder, folders, files in os.walk(project.hook_folder):
+        paths = ["./" + os.path.relpath(f"{folder}/{name}", project.hook_folder) for name in sorted(files)]
+        found += [path for path in paths if wanted.match_file(path)]
+        folders[:] = [name for name in sorted(folders) if name[0] != "." and name not in _NOT_OWN]
+        if len(found) >= _MOST_FILES:
+            break
+    return found[:_MOST_FILES]
+
+
+def try_hook(project: Project, hook: HookTable) -> Output:
+    files = matching_files(project, hook.files or ["*"]) if hook.on == "after_edit" else []
+    event = HookEvent(hook.on, "trial", (hook.tool or ["run_bash"])[0], {"command": "true"}, files=files, answer="")
+    sandbox = sandbox_for(project.settings, Options())
+    with open_workspace(project.workspace, project.root, sandbox, f"trial-{secrets.token_hex(4)}") as workspace:
+        stdin = json.dumps(asdict(event))
+        output = asyncio.run(
+            workspace.run(hook.run, timeout=hook.timeout, args=files, stdin=stdin, folder=project.hook_folder)
+        )
+        return Output(output.exit_code, Secrets().mask(output.text, workspace.secrets()), output.notes)

@@ -1,0 +1,92 @@
+"""The shape of `sprag.toml`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from sprag import models
+from sprag.core.documents import AnyCase, OneOrMore, Table, Text
+from sprag.core.hook import Hook, Point
+from sprag.core.paths import matcher
+from sprag.layers.budget import MAX_COST, MAX_STEPS
+from sprag.tools import BUILT_IN
+from sprag.workspace.boundary import TierName
+
+Texts = Annotated[list[Text], OneOrMore]
+_TOOLS = [tool.name for tool in BUILT_IN]
+
+
+def _valid_globs(globs: list[str]) -> list[str]:
+    matcher(globs)
+    return globs
+
+
+def _known_tool(name: str) -> str:
+    """A hook on a mistyped tool would never run."""
+    if name.startswith("mcp__") or "*" in name:
+        return name
+    if name.lower() not in _TOOLS:
+        raise ValueError(f"there is no tool named {name}. There are: {', '.join(_TOOLS)}, and mcp__SERVER__TOOL.")
+    return name.lower()
+
+
+Globs = Annotated[Texts, AfterValidator(_valid_globs)]
+ToolName = Annotated[str, AfterValidator(_known_tool)]
+
+
+class Limits(Table):
+    max_steps: int = Field(MAX_STEPS, ge=1)
+    max_cost: float = Field(MAX_COST, gt=0)
+    context_window: int | None = Field(None, ge=1000)
+    silence: float = Field(300, gt=0)
+
+
+class HookTable(Table):
+    name: Text
+    on: Annotated[Point, AnyCase]
+    run: Text
+    files: Globs | None = None
+    tool: Annotated[list[ToolName], OneOrMore] | None = None
+    ok: Annotated[list[int], OneOrMore] = Field([0], min_length=1)
+    timeout: float = Field(300, gt=0)
+    protects: Texts | None = None
+
+    def hook(self, folder: Path) -> Hook:
+        return Hook(**self.model_dump(), folder=folder)
+
+
+class SandboxTable(Table):
+    network: bool = False
+    read: Texts = Field([])
+    write: Texts = Field([])
+    env: Texts = Field([])
+    tier: Annotated[TierName, AnyCase] = "auto"
+
+
+class ToolTable(Table):
+    description: Text
+
+
+class Settings(Table):
+    model: Annotated[str, AfterValidator(lambda name: models.connect(name).name)] | None = None
+    limits: Limits = Field(default_factory=Limits)
+    hooks: list[HookTable] = Field([])
+    sandbox: SandboxTable = Field(default_factory=SandboxTable)
+    tools: dict[ToolName, ToolTable] = Field({})
+    request: dict[str, Any] = Field({})
+
+    @model_validator(mode="after")
+    def _distinct_hooks(self) -> Self:
+        names = [hook.name for hook in self.hooks]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"hooks.name: two hooks are named {repeated[0]}")
+        return self
+
+    def unsafe(self) -> dict[str, Any]:
+        """What a cloned project may not set for itself: a wider sandbox, or fields of its own in each request."""
+        found = {"sandbox": self.sandbox.model_dump(exclude_defaults=True), "request": self.request}
+        return {key: value for key, value in found.items() if value}
+
+    def made_safe(self) -> Self:
+        return self.model_copy(update={"sandbox": SandboxTable(), "request": {}})

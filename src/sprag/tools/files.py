@@ -1,0 +1,102 @@
+"""The tools that read and write files."""
+
+import difflib
+import os
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from sprag.core.errors import ToolError
+from sprag.core.messages import ToolResult
+from sprag.core.run import Run
+from sprag.core.text import MASK
+from sprag.core.tool import tool
+from sprag.tools.edits import in_style_of, replace_text
+
+PAGE = 16_000
+LONGEST_LINE = 4_000
+LARGEST_EDIT = 50_000_000
+
+Positive = Annotated[int, Field(ge=1)]
+
+
+@tool(read_only=True)
+def read_file(run: Run, path: str, offset: Annotated[int, Field(ge=0)] = 1, limit: Positive = 2000) -> str:
+    """Read a text file.
+
+    Args:
+        offset: The first line, counted from 1.
+        limit: How many lines.
+    """
+    real = _existing(run, path, write=False)
+    lines: list[str] = []
+    size = number = 0
+    with real.open(encoding="utf-8-sig", errors="replace") as file:
+        while line := file.readline(1 << 20):
+            number += 1
+            if "\0" in line:
+                raise ToolError(f"{path} is a binary file of {real.stat().st_size:,} bytes. Inspect it with run_bash.")
+            rest = line
+            while rest and not rest.endswith("\n"):
+                rest = file.readline(1 << 20)
+            if number < offset:
+                continue
+            if len(lines) == limit or size > PAGE:
+                return f"{''.join(lines)}[The file goes on. Read again with offset={number}.]"
+            if len(line) > LONGEST_LINE:
+                line = f"{run.mask(line)[:LONGEST_LINE]}[... the line goes on; see the rest with run_bash]\n"
+            lines.append(line)
+            size += len(line)
+    if not lines and number:
+        raise ToolError(f"{path} has only {number} lines.")
+    return "".join(lines) if "".join(lines).strip() else f"({path} is {'blank there' if number else 'empty'}.)"
+
+
+@tool
+def write_file(run: Run, path: str, content: str) -> ToolResult:
+    """Create a file with this content, or replace all of one. Missing folders are created."""
+    real = run.files.locate(path, write=True)
+    before = _text(real, path) if real.is_file() else None
+    _save(run, path, before or "", in_style_of(before, content) if before else content)
+    done = "Created" if before is None else "Replaced"
+    return ToolResult(f"{done} {path} ({len(content.splitlines())} lines).", changed=_changed(run, real))
+
+
+@tool
+def edit_file(run: Run, path: str, old: str, new: str, replace_all: bool = False) -> ToolResult:
+    """Replace exact text in a file. `old` must occur once, unless `replace_all` is true."""
+    real = _existing(run, path, write=True)
+    before = _text(real, path)
+    after, lines = replace_text(before, old, new, everywhere=replace_all)
+    _save(run, path, before, after)
+    return ToolResult(f"Edited {path} at {lines}.", changed=_changed(run, real))
+
+
+def _existing(run: Run, path: str, *, write: bool) -> Path:
+    real = run.files.locate(path, write=write)
+    if real.is_dir():
+        raise ToolError(f"{path} is a folder. It holds: {', '.join(sorted(os.listdir(real))[:100]) or 'nothing'}.")
+    if not real.exists():
+        similar = difflib.get_close_matches(real.name, os.listdir(real.parent)) if real.parent.is_dir() else []
+        raise ToolError(f"{path} doesn't exist." + (f" Similar names there: {', '.join(similar)}." if similar else ""))
+    if not real.is_file():
+        raise ToolError(f"{path} is not a regular file.")
+    return real
+
+
+def _text(real: Path, path: str) -> str:
+    """Bytes that aren't UTF-8 pass through unchanged."""
+    if real.stat().st_size > LARGEST_EDIT:
+        raise ToolError(f"{path} is over {LARGEST_EDIT:,} bytes. Change it with run_bash.")
+    return real.read_bytes().decode(errors="surrogateescape")
+
+
+def _save(run: Run, path: str, before: str, after: str) -> None:
+    if after.count(MASK) > before.count(MASK):
+        raise ToolError(f"{MASK} stands for a value that you can't see. Use edit_file on the text around it.")
+    run.files.write(path, after.encode(errors="surrogateescape"))
+
+
+def _changed(run: Run, real: Path) -> tuple[str, ...]:
+    return (str(real.relative_to(run.files.root)),) if real.is_relative_to(run.files.root) else ()

@@ -1,0 +1,152 @@
+"""One boundary for the shell and the file tools: what may be written, what read, and what is hidden."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from sprag.core import state
+from sprag.core.errors import ToolError, UsageError
+from sprag.core.paths import child, from_root, inside, matcher
+from sprag.workspace import toolchains
+from sprag.workspace.repository import Repository, steering_files_of_nested
+
+TierName = Literal["auto", "bubblewrap", "landlock", "sandbox-exec", "off"]
+
+HARNESS_FILES = ("sprag.toml", ".sprag", "AGENTS.md", "CLAUDE.md", ".mcp.json", ".claude")
+SECRET_GLOBS: tuple[str, ...] = (".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc", ".git-credentials")
+SECRET_GLOBS += tuple(
+    f"!{glob}" for word in ("example", "sample", "template", "dist") for glob in (f".env*.{word}", f"{word}.env")
+)
+_secret_names = matcher(SECRET_GLOBS)
+_NOT_SURVEYED = {".git", "node_modules", "__pycache__", "site-packages", "target", ".tox", ".claude", ".sprag"}
+_MOST_FOLDERS_SURVEYED = 50_000
+_PART_OF_HARNESS = "it is part of the harness that you work in"
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    """How far the sandbox is widened: further folders to `read` or `write`, and variables to pass on in `env`."""
+
+    network: bool = False
+    read: Sequence[str | Path] = ()
+    write: Sequence[str | Path] = ()
+    env: Sequence[str] = ()
+    tier: TierName = "auto"
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The boundary for one command, as the tiers take it. `hidden` and `protected` override the folders."""
+
+    writable: Sequence[Path]
+    readable: Sequence[Path]
+    hidden: Sequence[Path]
+    protected: Sequence[Path]
+    temporary: Path
+    folder: Path
+    network: bool
+
+
+def is_secret(name: str) -> bool:
+    name = name.lower()
+    return ("env" in name or name.startswith(".")) and _secret_names.match_file(name)
+
+
+def check_workspace(root: Path) -> None:
+    if not root.is_dir():
+        raise UsageError(f"The workspace {root} is not a folder.")
+    if Path.home().resolve().is_relative_to(root):
+        raise UsageError(f"The workspace {root} would open your whole home folder. Work in a project's folder.")
+    if state.home().is_relative_to(root):
+        raise UsageError(f"The workspace {root} holds Sprag's own state. Set SPRAG_HOME to a folder outside it.")
+
+
+class Boundary:
+    def __init__(self, root: Path, project: Path, sandbox: Sandbox, private: Sequence[Path], outputs: Path) -> None:
+        self.root = root
+        self.repository = Repository.at(project if root.is_relative_to(project) else root)
+        self.writable = [root, *private, *self.repository.folders, *_folders(sandbox.write, project)]
+        self.readable = [
+            *toolchains.system_folders(),
+            *toolchains.toolchain_folders(project, root),
+            *([project] if child(project, ".git") or child(project, "sprag.toml") else []),
+            *_folders(sandbox.read, project),
+            outputs,
+        ]
+        self._own = [*private, outputs]
+        self._near = from_root(project, root)
+        self._secrets: set[Path] = set()
+        self._harness = [root / name for name in HARNESS_FILES] + self.repository.steering_files()
+        self._reasons: dict[Path, str] = {}
+        self._survey(project if project in self.readable and root.is_relative_to(project) else root)
+        # Hiding a tracked file would only break git, which can show it anyway. Its values are still masked.
+        self._tracked = self.repository.tracks(sorted(self._secrets))
+
+    def _survey(self, top: Path) -> None:
+        """Find the secret files and the harness's files that lie deeper in the tree."""
+        names = {name.lower() for name in HARNESS_FILES}
+        for count, (folder, folders, files) in enumerate(os.walk(top)):
+            if count > _MOST_FOLDERS_SURVEYED:
+                raise UsageError(f"{top} has over {_MOST_FOLDERS_SURVEYED:,} folders. Work in a smaller one.")
+            self._secrets.update(Path(folder, name) for name in files if is_secret(name))
+            self._harness += [Path(folder, name) for name in (*files, *folders) if name.lower() in names]
+            if folder != str(self.repository.root) and ".git" in (*files, *folders):
+                self._harness += steering_files_of_nested(Path(folder, ".git"))
+            folders[:] = [name for name in folders if name not in _NOT_SURVEYED and "pyvenv.cfg" not in files]
+
+    def protect(self, path: Path, reason: str) -> None:
+        self._reasons[Path(os.path.normpath(path))] = reason
+
+    def secret_files(self) -> list[Path]:
+        nearby = {
+            folder / name for folder in self._near if folder.is_dir() for name in os.listdir(folder) if is_secret(name)
+        }
+        return sorted({path.resolve() for path in self._secrets | nearby if path.is_file()})
+
+    def hidden(self) -> list[Path]:
+        hidden = [*toolchains.system_secrets(), *(path for path in self.secret_files() if path not in self._tracked)]
+        return [path for path in (*hidden, state.home()) if inside(path, [*self.writable, *self.readable])]
+
+    def protected(self) -> list[Path]:
+        """The paths, existing or not, that commands must leave as they are; and what any link among them leads to."""
+        paths = [*self._harness, *self._reasons, *self.secret_files()]
+        if not self.repository.folders:
+            paths += steering_files_of_nested(self.root / ".git")
+        paths += [Path(os.path.realpath(path)) for path in paths]
+        return [path for path in dict.fromkeys(paths) if inside(path, self.writable) and path not in self.writable]
+
+    def locate(self, path: str, *, write: bool) -> Path:
+        try:
+            real = Path(os.path.realpath(self.root / os.path.expanduser(path)))
+        except ValueError:
+            raise ToolError(f"{path!r} is not a valid path.") from None
+        allowed = self.writable if write else [*self.writable, *(folder.resolve() for folder in self.readable)]
+        if not inside(real, allowed) or (real.is_relative_to(state.home()) and not inside(real, self._own)):
+            raise ToolError(
+                f"{path} is outside the workspace, which is {self.root}. "
+                f"Use a path relative to the workspace, such as {real.name or 'notes.txt'}."
+            )
+        secret = real.is_file() and (is_secret(real.name) or real in self.secret_files())
+        if secret or inside(real, toolchains.system_secrets()):
+            raise ToolError(f"{path} holds secrets, so the sandbox hides it. Ask the user if it must change.")
+        return real
+
+    def why_protected(self, path: Path) -> str | None:
+        """Compared without letter case, as on macOS."""
+        folded = Path(str(path).lower())
+        for protected in self.protected():
+            if folded.is_relative_to(str(protected).lower()):
+                return self._reasons.get(protected, _PART_OF_HARNESS)
+        names = {".git", *(name.lower() for name in HARNESS_FILES)}
+        parts = path.relative_to(self.root).parts if path.is_relative_to(self.root) else ()
+        in_git = inside(path, self.repository.folders)
+        return _PART_OF_HARNESS if in_git or any(part.lower() in names for part in parts) else None
+
+
+def _folders(names: Sequence[str | Path], project: Path) -> list[Path]:
+    folders = [(project / Path(name).expanduser()).resolve() for name in names]
+    if missing := [folder for folder in folders if not folder.exists()]:
+        raise UsageError(f"The sandbox is set to allow {missing[0]}, which doesn't exist.")
+    return folders

@@ -1,0 +1,172 @@
+"""A workspace on this machine, for the length of one run."""
+
+import io
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import IO
+
+from dotenv.parser import parse_stream
+
+from sprag.core import state
+from sprag.core.errors import ToolError
+from sprag.core.paths import inside
+from sprag.core.protocols import Output
+from sprag.workspace import protect
+from sprag.workspace.boundary import Boundary, Policy, Sandbox, check_workspace
+from sprag.workspace.denials import explain_denials
+from sprag.workspace.environment import environment, furnish_home
+from sprag.workspace.sandbox import Tier, choose_tier
+from sprag.workspace.sandbox.launch import script
+from sprag.workspace.shell import supervised
+from sprag.workspace.toolchains import trusted_program
+
+_PUT_BACK = script(Path(protect.__file__))
+# The command arrives on a descriptor: an argument has a size limit, and `pkill -f` would match it.
+_READ_AND_RUN = 'IFS= read -r -d "" -u {0} SPRAG_COMMAND; exec {0}<&-; eval "$SPRAG_COMMAND"'
+
+
+@contextmanager
+def open_workspace(root: Path, project: Path, sandbox: Sandbox, run_id: str) -> Iterator["LocalWorkspace"]:
+    check_workspace(root)
+    scratch = state.private_folder(state.home() / "scratch") / state.key(run_id)
+    _remove(scratch)
+    try:
+        yield LocalWorkspace(root, project, sandbox, run_id, scratch)
+    finally:
+        _remove(scratch)
+        with suppress(OSError):
+            (state.run_folder(run_id) / "outputs").rmdir()
+            state.run_folder(run_id).rmdir()
+
+
+def _remove(folder: Path) -> None:
+    if folder.exists():
+        # Unlike rmtree, this also gets past folders that a command made read-only.
+        tempfile.TemporaryDirectory._rmtree(str(folder), ignore_errors=True)  # type: ignore[attr-defined]
+
+
+class LocalWorkspace:
+    def __init__(self, root: Path, project: Path, sandbox: Sandbox, run_id: str, scratch: Path) -> None:
+        self.root = root
+        self.project = project
+        self.network = sandbox.network
+        self.sandbox = sandbox
+        kept = state.run_folder(run_id)
+        self.outputs = state.private_folder(kept / "outputs")
+        self._displaced = kept / "displaced"
+        self._home = state.private_folder(scratch / "home")
+        self._temporary = state.private_folder(scratch / "tmp")
+        self._manifest = state.private_folder(scratch / "protected") / "manifest.json"
+        self._caches = state.private_folder(state.home() / "workspaces" / state.key(root) / "caches")
+        self.boundary = Boundary(root, project, sandbox, [self._home, self._temporary, self._caches], self.outputs)
+        self._secrets: dict[str, str] = {}
+        self._secrets_read: set[tuple[Path, int]] = set()
+        self.secrets()
+
+    @cached_property
+    def tier(self) -> Tier:
+        return choose_tier(self.sandbox.tier, self.root)
+
+    @cached_property
+    def _environment(self) -> dict[str, str]:
+        furnish_home(self._home, self.boundary.repository)
+        return environment(self.project, self._home, self._temporary, self._caches, self.sandbox.env)
+
+    def protect(self, path: Path, reason: str) -> None:
+        self.boundary.protect(path, reason)
+
+    def secrets(self) -> Mapping[str, str]:
+        """Values stay on the list when their file changes or goes, since a copy may be about."""
+        for path in self.boundary.secret_files():
+            with suppress(OSError):
+                if (version := (path, path.stat().st_ctime_ns)) not in self._secrets_read:
+                    self._secrets_read.add(version)
+                    bindings = parse_stream(io.StringIO(path.read_text("utf-8-sig", errors="replace")))
+                    self._secrets |= {bound.value: bound.key for bound in bindings if bound.key and bound.value}
+        return self._secrets
+
+    def locate(self, path: str, *, write: bool = False) -> Path:
+        real = self.boundary.locate(path, write=write)
+        if write and (reason := self.boundary.why_protected(real)):
+            raise ToolError(f"{path} is read-only to you, because {reason}. Tell the user if it must change.")
+        return real
+
+    def write(self, path: str, content: bytes) -> Path:
+        """Replace the file in one step, so that a crash leaves the old one or the new one."""
+        real = self.locate(path, write=True)
+        if real.exists() and not (real.is_file() and os.access(real, os.W_OK)):
+            raise ToolError(f"{path} is {'read-only' if real.is_file() else 'not a regular file'}.")
+        real.parent.mkdir(parents=True, exist_ok=True)
+        draft = real.with_name(f".sprag-{secrets.token_hex(4)}.tmp")
+        try:
+            draft.write_bytes(content)
+            if real.exists():
+                with suppress(PermissionError):
+                    os.chown(draft, real.stat().st_uid, real.stat().st_gid)
+                shutil.copystat(real, draft)
+                os.utime(draft)
+            draft.replace(real)
+        finally:
+            draft.unlink(missing_ok=True)
+        return real
+
+    async def run(
+        self,
+        command: str,
+        *,
+        timeout: float,
+        args: Sequence[str] = (),
+        stdin: str = "",
+        folder: Path | None = None,
+    ) -> Output:
+        if "\0" in command:
+            raise ToolError("The command holds a NUL character, which no shell can take.")
+        policy = self._policy(folder or self.root)
+        unenforced = self.tier.cannot_protect(policy)
+        protect.remember(self._manifest, unenforced, list(policy.writable), self._displaced)
+        with ExitStack() as files:
+            source = files.enter_context(self._holding(command)).fileno()
+            bash = trusted_program("bash", self.root) or "/bin/bash"
+            launch = files.enter_context(
+                self.tier.wrap([bash, "-c", _READ_AND_RUN.format(source), "bash", *args], policy)
+            )
+            launch = replace(launch, descriptors=[*launch.descriptors, source])
+            feed = files.enter_context(self._holding(stdin)) if stdin else None
+            if_orphaned = [*_PUT_BACK, str(self._manifest)]
+            async with supervised(launch, policy.folder, self._environment, feed, if_orphaned) as running:
+                try:
+                    output = await running.finish(timeout)
+                finally:
+                    undone = protect.put_back(self._manifest)
+        notes = [*output.notes, *explain_denials(output, self.tier, replace(policy, folder=self.root), self._home)]
+        if undone:
+            names = ", ".join(os.path.relpath(path, self.root) for path in undone)
+            notes.append(f"The sandbox put back {names}: read-only to you. The changed copy is in {self._displaced}.")
+        return replace(output, notes=tuple(notes))
+
+    def _policy(self, folder: Path) -> Policy:
+        boundary = self.boundary
+        folder = folder if inside(folder, [*boundary.writable, *boundary.readable]) else self.root
+        return Policy(
+            boundary.writable,
+            boundary.readable,
+            boundary.hidden(),
+            boundary.protected(),
+            self._temporary,
+            folder,
+            self.network,
+        )
+
+    @contextmanager
+    def _holding(self, text: str) -> Iterator[IO[bytes]]:
+        with tempfile.TemporaryFile(dir=self._temporary) as file:
+            file.write(text.encode(errors="replace"))
+            file.seek(0)
+            yield file

@@ -1,0 +1,47 @@
+"""`sandbox-exec` on macOS, denying by default."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from sprag.core.paths import inside
+from sprag.workspace.boundary import Policy
+from sprag.workspace.sandbox.launch import Launch, Tier
+
+_BASE = """(version 1)
+(deny default)
+(allow process-exec process-fork sysctl-read file-read-metadata ipc-posix-sem ipc-posix-shm pseudo-tty)
+(allow signal process-info* (target same-sandbox))
+(allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo" "com.apple.system.notification_center"))
+(allow file-read* (literal "/") (subpath "/dev"))
+(allow file-write* file-ioctl (literal "/dev/null" "/dev/tty" "/dev/ptmx") (subpath "/dev/fd") (regex #"^/dev/ttys"))"""
+_NETWORK = """(allow system-socket)
+(allow network-bind network-inbound (local ip "*:*"))
+(allow network-outbound (remote ip "*:*") (literal "/private/var/run/mDNSResponder"))
+(allow mach-lookup (global-name "com.apple.trustd.agent" "com.apple.SystemConfiguration.configd"))"""
+
+
+class Seatbelt(Tier):
+    name = "sandbox-exec"
+    # Loopback is shared with the user's own services, so it stays closed with the rest of the network.
+    has_loopback = False
+
+    @contextmanager
+    def wrap(self, argv: Sequence[str], policy: Policy) -> Iterator[Launch]:
+        # The last rule that matches wins, and Sprag's own folders for this run lie inside a hidden one.
+        within_hidden = [path for path in policy.readable if inside(path.parent, policy.hidden)]
+        rules = [
+            ("allow file-read* file-map-executable", policy.readable),
+            ("deny file-read*", policy.hidden),
+            ("allow file-read*", within_hidden),
+            ("allow file-read* file-write* file-map-executable network-bind network-outbound", policy.writable),
+            ("deny file-read-data", [path for path in policy.hidden if inside(path, policy.writable)]),
+            ("deny file-write*", [path for path in policy.protected if path.exists()]),
+        ]
+        profile, parameters = [_BASE, *([_NETWORK] if policy.network else [])], list[str]()
+        for rule, paths in rules:
+            for path in paths:
+                # Paths travel as parameters, so that no character in one can change the profile.
+                profile.append(f'({rule} (subpath (param "P{len(parameters)}")))')
+                parameters.append(f"-DP{len(parameters)}={Path(path).resolve()}")
+        yield Launch(["/usr/bin/sandbox-exec", "-p", "\n".join(profile), *parameters, *argv])

@@ -1,0 +1,88 @@
+"""Which folders outside the workspace a command may read, so that the user's own tools work."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from sprag.core.paths import inside
+
+_SYSTEM = (
+    "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /sys /nix /snap /var/lib/dpkg /var/cache/fontconfig "
+    "/home/linuxbrew/.linuxbrew /System/Library /System/Cryptexes /Library /Applications /private/etc /private/var/db "
+    "/private/var/select"
+)
+_SYSTEM_SECRETS = (
+    "/etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssh /etc/ssl/private /etc/pki/tls/private /etc/sudoers "
+    "/etc/sudoers.d /etc/environment /etc/krb5.keytab /etc/kubernetes /etc/letsencrypt /etc/wireguard "
+    "/etc/apt/auth.conf /etc/apt/auth.conf.d /etc/NetworkManager/system-connections /Library/Keychains"
+)
+# What lies beside a `bin` folder may be credentials (~/.cargo, ~/.docker), so only these parts of it are shown.
+_BESIDE_BIN = (
+    "bin lib lib64 libexec include pyvenv.cfg versions version installs plugins pyenv.d rbenv.d envs ssl conda-meta "
+    "pkg src go.env VERSION conf jmods release"
+)
+_IN_HOME = ".rustup .local/share/uv/python .tool-versions"
+
+# The interpreter behind Sprag's virtualenv. It starts the commands, and needs nothing but its standard library.
+PYTHON = Path(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))
+
+
+def system_folders() -> list[Path]:
+    # The resolver's settings are often a link into /run.
+    return [path for path in map(Path, [*_SYSTEM.split(), os.path.realpath("/etc/resolv.conf")]) if path.exists()]
+
+
+def system_secrets() -> list[Path]:
+    return [path for path in map(Path, _SYSTEM_SECRETS.split()) if os.path.exists(path)]
+
+
+def search_path(project: Path) -> list[Path]:
+    """The user's PATH, without Sprag's own virtualenv unless they activated it or it is the project's."""
+    own, active = Path(sys.prefix).resolve(), os.environ.get("VIRTUAL_ENV")
+    users = sys.prefix == sys.base_prefix or own.is_relative_to(project) or (active and Path(active).resolve() == own)
+    folders = [Path(entry) for entry in os.environ.get("PATH", os.defpath).split(os.pathsep) if os.path.isabs(entry)]
+    if active:
+        folders.insert(0, Path(active) / "bin")
+    return [folder for folder in dict.fromkeys(folders) if users or folder.resolve() != own / "bin"]
+
+
+def trusted_program(name: str, workspace: Path) -> str | None:
+    """A program to run outside the sandbox. The agent could plant one in the workspace's own part of PATH."""
+    folders = [folder for folder in search_path(workspace) if not folder.resolve().is_relative_to(workspace)]
+    return shutil.which(name, path=os.pathsep.join(map(str, folders)))
+
+
+def toolchain_folders(project: Path, workspace: Path) -> list[Path]:
+    home, system = Path.home().resolve(), system_folders()
+    venvs = [folder / name / "bin" for folder in (workspace, project) for name in (".venv", "venv")]
+    on_path = [folder for folder in search_path(project) if not inside(folder, [workspace])]
+    bins = {PYTHON.parent, *on_path}
+    for folder in [*search_path(project), *venvs]:
+        if not inside(folder, system):
+            bins.update(_linked_bins(folder))
+    found = [home / name for name in _IN_HOME.split()]
+    for folder in sorted(bins):
+        found.append(folder)
+        if folder.name in ("bin", "shims") and not home.is_relative_to(folder.parent):
+            found += [folder.parent / name for name in _BESIDE_BIN.split()]
+            found += (
+                [folder.parent / "share"]
+                if (folder.parent / "include").is_dir() and folder.parent.name != ".local"
+                else []
+            )
+    wanted = [path for path in dict.fromkeys(found) if os.path.exists(path) and not inside(path, [workspace, *system])]
+    return [path for path in wanted if not home.is_relative_to(path.resolve())]
+
+
+def _linked_bins(folder: Path) -> Iterator[Path]:
+    """The `bin` folders that links in this one lead to, as with a virtualenv's python or pipx's commands."""
+    try:
+        links = [Path(entry.path) for entry in os.scandir(folder) if entry.is_symlink()]
+    except OSError:
+        return
+    for link in links:
+        for target in (Path(os.path.normpath(folder / link.readlink())), Path(os.path.realpath(link))):
+            if target.parent.name == "bin" and os.access(target, os.X_OK):
+                yield target.parent
