@@ -37,7 +37,7 @@ class Table(BaseModel):
         return folded
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def load(cls, path: Path) -> Self:
         try:
             return cls.model_validate(read_document(path))
         except ValidationError as error:

@@ -13,6 +13,7 @@ from sprag.core.run import Run
 from sprag.core.text import clean
 
 HEADING = "Instructions from {name}:"
+ENDING = "(End of {name}.)"
 CHANGED = "{name} has changed, and this replaces what it said before."
 
 
@@ -40,7 +41,7 @@ def _read(run: Run, folders: Iterable[Path]) -> dict[str, str]:
         path = child(folder, "AGENTS.md") or child(folder, "CLAUDE.md")
         if path and path.is_file() and _is_the_projects_own(run, path) and (text := clean(read_text(path)).strip()):
             name = os.path.relpath(path, run.files.root)
-            files[name] = run.secrets.scrub(f"{HEADING.format(name=name)}\n{text}")
+            files[name] = run.secrets.scrub(f"{HEADING.format(name=name)}\n{text}\n{ENDING.format(name=name)}")
     return files
 
 
@@ -60,11 +61,7 @@ def _announce(run: Run, files: dict[str, str]) -> None:
     notes = (message for message in (*history.messages, *history.round.notes) if isinstance(message, Note))
     latest = {note.topic: note.text for note in notes if note.topic} if files else {}
     for name, text in files.items():
-        known = latest[name].endswith(text) if name in latest else _ends_a_part(history.system, text)
+        known = latest[name].endswith(text) if name in latest else text in history.system
         if not known:
             seen_before = name in latest or HEADING.format(name=name) in history.system
             run.tell(f"{CHANGED.format(name=name)}\n{text}" if seen_before else text, source="memory", topic=name)
-
-
-def _ends_a_part(system: str, text: str) -> bool:
-    return f"{text}\n\n" in f"{system}\n\n"

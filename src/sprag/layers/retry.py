@@ -1,7 +1,7 @@
 """Repeats a model call that failed for a passing reason. The SDKs' own retries are off, so every wait shows here."""
 
-import asyncio
 import random
+from asyncio import sleep
 from dataclasses import dataclass
 
 from sprag.core.errors import ModelError
@@ -29,7 +29,7 @@ class Retry(Layer):
                 else:
                     raise
                 run.record(Retrying(attempt=attempt, wait=wait, reason=str(error)))
-            await asyncio.sleep(wait)
+            await sleep(wait)
         return await next(run, request)
 
     def _wait(self, attempt: int, error: ModelError) -> float:

@@ -39,7 +39,7 @@ class Project:
     @cached_property
     def written(self) -> Settings:
         path = self.file("sprag.toml")
-        return Settings.read(path) if path else Settings()
+        return Settings.load(path) if path else Settings()
 
     @cached_property
     def unsafe(self) -> dict[str, Any]:

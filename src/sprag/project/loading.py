@@ -30,7 +30,8 @@ class Options:
 
     def over(self, other: "Options") -> "Options":
         given = {name: value for name, value in asdict(self).items() if value is not None}
-        return replace(other, **given | {"without": tuple(dict.fromkeys([*other.without, *self.without]))})
+        given["without"] = tuple(dict.fromkeys([*other.without, *self.without]))
+        return replace(other, **given)
 
 
 def load_agent(

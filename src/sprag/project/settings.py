@@ -36,10 +36,10 @@ ToolName = Annotated[str, AfterValidator(_known_tool)]
 
 
 class Limits(Table):
-    max_steps: int = Field(MAX_STEPS, ge=1)
-    max_cost: float = Field(MAX_COST, gt=0)
-    context_window: int | None = Field(None, ge=1000)
-    silence: float = Field(300, gt=0)
+    max_steps: int = Field(default=MAX_STEPS, ge=1)
+    max_cost: float = Field(default=MAX_COST, gt=0)
+    context_window: int | None = Field(default=None, ge=1000)
+    silence: float = Field(default=300, gt=0)
 
 
 class HookTable(Table):
@@ -48,8 +48,8 @@ class HookTable(Table):
     run: Text
     files: Globs | None = None
     tool: Annotated[list[ToolName], OneOrMore] | None = None
-    ok: Annotated[list[int], OneOrMore] = Field([0], min_length=1)
-    timeout: float = Field(300, gt=0)
+    ok: Annotated[list[int], OneOrMore] = Field(default=[0], min_length=1)
+    timeout: float = Field(default=300, gt=0)
     protects: Texts | None = None
 
     def hook(self, folder: Path) -> Hook:
@@ -58,9 +58,9 @@ class HookTable(Table):
 
 class SandboxTable(Table):
     network: bool = False
-    read: Texts = Field([])
-    write: Texts = Field([])
-    env: Texts = Field([])
+    read: Texts = Field(default=[])
+    write: Texts = Field(default=[])
+    env: Texts = Field(default=[])
     tier: Annotated[TierName, AnyCase] = "auto"
 
 
@@ -71,10 +71,10 @@ class ToolTable(Table):
 class Settings(Table):
     model: Annotated[str, AfterValidator(lambda name: models.connect(name).name)] | None = None
     limits: Limits = Field(default_factory=Limits)
-    hooks: list[HookTable] = Field([])
+    hooks: list[HookTable] = Field(default=[])
     sandbox: SandboxTable = Field(default_factory=SandboxTable)
-    tools: dict[ToolName, ToolTable] = Field({})
-    request: dict[str, Any] = Field({})
+    tools: dict[ToolName, ToolTable] = Field(default={})
+    request: dict[str, Any] = Field(default={})
 
     @model_validator(mode="after")
     def _distinct_hooks(self) -> Self:

@@ -68,6 +68,8 @@ def edit_file(run: Run, path: str, old: str, new: str, replace_all: bool = False
     """Replace exact text in a file. `old` must occur once, unless `replace_all` is true."""
     real = _existing(run, path, write=True)
     before = _text(real, path)
+    if "\0" in before:
+        raise ToolError(f"{path} is a binary or UTF-16 file. Change it with run_bash.")
     after, lines = replace_text(before, old, new, everywhere=replace_all)
     _save(run, path, before, after)
     return ToolResult(f"Edited {path} at {lines}.", changed=_changed(run, real))

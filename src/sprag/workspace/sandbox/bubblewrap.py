@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sprag.core.paths import inside
 from sprag.workspace.boundary import Policy
-from sprag.workspace.sandbox.landlock import confined, unix_sockets_only_in
+from sprag.workspace.sandbox.landlock import confined, own_unix_sockets_only
 from sprag.workspace.sandbox.launch import Launch, Tier
 
 _ISOLATION = ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
@@ -22,7 +22,7 @@ class Bubblewrap(Tier):
     @contextmanager
     def wrap(self, argv: Sequence[str], policy: Policy) -> Iterator[Launch]:
         options = [*_ISOLATION, *(["--share-net"] if policy.network else []), *_mounts(policy)]
-        with unix_sockets_only_in(policy.writable) as ruleset:
+        with own_unix_sockets_only(policy.writable) as ruleset:
             inner = confined(argv, ruleset, internet=True)
             yield Launch([self.program, *options, "--chdir", str(policy.folder), "--", *inner.argv], inner.descriptors)
 

@@ -33,7 +33,7 @@ def confined(argv: Sequence[str], ruleset: "Ruleset | None", *, internet: bool) 
 
 
 @contextmanager
-def unix_sockets_only_in(folders: Sequence[Path]) -> Iterator["Ruleset | None"]:
+def own_unix_sockets_only(writable: Sequence[Path]) -> Iterator["Ruleset | None"]:
     """For bubblewrap, whose read-only mounts don't stop a connection. On older kernels seccomp refuses them all."""
     from landlockpy import AccessFS, AccessNet, Ruleset, Scope
 
@@ -42,8 +42,9 @@ def unix_sockets_only_in(folders: Sequence[Path]) -> Iterator["Ruleset | None"]:
         return
     rights = AccessFS.RESOLVE_UNIX | AccessFS.REFER
     with Ruleset(handled_fs=rights, handled_net=AccessNet.NONE, scoped=Scope.ABSTRACT_UNIX_SOCKET) as ruleset:
-        for folder in folders:
-            _allow(ruleset, folder, rights)
+        # Any ruleset forbids moves between folders, except where it allows them.
+        for folder in writable:
+            _allow(ruleset, folder, AccessFS.REFER)
         yield ruleset
 
 
@@ -58,7 +59,7 @@ class Landlock(Tier):
         if abi() < _OLDEST_ABI:
             raise OSError(f"this kernel has Landlock ABI {abi()}, and {_OLDEST_ABI} is needed")
         use_device = AccessFS.READ_FILE | AccessFS.WRITE_FILE | AccessFS.TRUNCATE | AccessFS.IOCTL_DEV
-        everything = ~(AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK)
+        everything = ~(AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK | AccessFS.RESOLVE_UNIX)
         with Ruleset(handled_net=AccessNet.NONE, scoped=Scope.ABSTRACT_UNIX_SOCKET | Scope.SIGNAL) as ruleset:
             for folder in (*policy.readable, Path("/proc")):
                 _allow_reading(ruleset, folder.resolve(), policy.hidden)
@@ -93,4 +94,4 @@ def _allow(ruleset: "Ruleset", path: Path, rights: "AccessFS") -> None:
 
     on_files = AccessFS.READ_FILE | AccessFS.WRITE_FILE | AccessFS.EXECUTE | AccessFS.TRUNCATE | AccessFS.IOCTL_DEV
     with suppress(FileNotFoundError, PermissionError):
-        ruleset.allow_path(path, rights if path.is_dir() else rights & (on_files | AccessFS.RESOLVE_UNIX))
+        ruleset.allow_path(path, rights if path.is_dir() else rights & on_files)

@@ -1,0 +1,41 @@
+# Every target installs what it needs into .venv first.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+# Through the environment and unexpanded, so that quotes and dollar signs in a task stay text.
+unexport TASK
+export SPRAG_TASK := $(value TASK)
+
+.PHONY: demo run test test-live lint constraints
+
+demo: .venv/installed
+	@$(BIN)/sprag demo
+
+run: .venv/installed
+	@$(BIN)/sprag run --workspace "$(or $(WORKSPACE),.)" -- "$$SPRAG_TASK"
+
+test: .venv/installed-dev
+	$(BIN)/pytest --numprocesses auto -q
+
+test-live: .venv/installed-dev
+	scripts/local-model $(BIN)/pytest -m live -v
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+constraints: .venv/installed-dev
+	$(BIN)/uv pip compile --quiet --universal --all-extras --python-version 3.11 --no-header --no-annotate \
+		--upgrade pyproject.toml --output-file constraints.txt
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) .
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	$(INSTALL) '.[dev]'
+	@touch $@

@@ -1,0 +1,110 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support.server import PROTOCOLS, Server
+
+from sprag import Agent, Sandbox
+from sprag.testing import ScriptedModel, call
+from sprag.workspace.sandbox import trial
+
+KEY = "sk-test-0123456789abcdef0123456789"
+TIERS = ["bubblewrap", "landlock"] if sys.platform == "linux" else ["sandbox-exec"]
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """No test can reach a real model, or the state and settings of whoever runs it."""
+    for name in list(os.environ):
+        if name.startswith(("ANTHROPIC_", "OPENAI_", "OLLAMA_", "SPRAG_", "OTEL_", "GIT_", "XDG_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("SPRAG_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    # Commands get the tests' own Python, as they would get a user's active virtualenv.
+    monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
+    monkeypatch.setenv("OLLAMA_HOST", "127.0.0.1:1")
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return tmp_path / "project"
+
+
+@pytest.fixture
+def git(workspace):
+    def run(*args, cwd=workspace):
+        command = ["git", "-c", "user.name=Ada", "-c", "user.email=ada@example.com", *args]
+        return subprocess.run(command, cwd=cwd, check=True, capture_output=True, text=True).stdout.strip()
+
+    return run
+
+
+@pytest.fixture
+def repository(workspace, git):
+    git("init", "-q", "-b", "main")
+    (workspace / "README.md").write_text("A project.\n")
+    git("add", ".")
+    git("commit", "-qm", "Start")
+    return workspace
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A loopback server for all four protocols, which refuses what the real ones refuse."""
+    with Server() as running:
+        for name, value in running.environment(KEY).items():
+            monkeypatch.setenv(name, value)
+        yield running
+    assert running.rejected == []
+
+
+@pytest.fixture(params=PROTOCOLS)
+def model(request, server):
+    return f"{request.param}:{PROTOCOLS[request.param]}"
+
+
+@pytest.fixture(params=TIERS)
+def tier(request, monkeypatch):
+    if isinstance(problem := trial(request.param, shutil.which("bwrap")), str):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{request.param} doesn't work here: {problem}")
+    monkeypatch.setenv("SPRAG_SANDBOX", request.param)
+    return request.param
+
+
+@pytest.fixture
+def play(workspace):
+    """Run a scripted model's steps in the workspace, to the end, and give back the model."""
+
+    def run(*steps, **options):
+        options = {"workspace": workspace, "sandbox": Sandbox(tier=os.environ.get("SPRAG_SANDBOX", "auto")), **options}
+        with ScriptedModel(*steps, "Done.", context_window=options.pop("window", None)) as model:
+            model.result = Agent(model, **options).run_sync("Work.")
+        return model
+
+    return run
+
+
+@pytest.fixture
+def bash(play):
+    return lambda command, timeout=60, **options: play(
+        call("run_bash", command=command, timeout=timeout), **options
+    ).results[0]
+
+
+@pytest.fixture
+def sprag():
+    """The real command, in a process of its own."""
+
+    def run(*args, env=None, stdin="", timeout=120, wait=True, **options):
+        command = [sys.executable, "-m", "sprag", *map(str, args)]
+        options |= {"env": os.environ | (env or {}), "text": True}
+        if not wait:
+            pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            return subprocess.Popen(command, **pipes, **options)
+        return subprocess.run(command, input=stdin, capture_output=True, timeout=timeout, **options)
+
+    return run

@@ -1,0 +1,113 @@
+"""After a crash at any moment, a run goes on and repeats no effect."""
+
+import itertools
+import json
+import signal
+
+import pytest
+from support import processes_with, unique_seconds, wait_until
+from support.server import Turn, use
+
+from sprag import Agent, Hook, tool
+from sprag.core.messages import Reply
+from sprag.journal import SqliteJournal
+from sprag.testing import ScriptedModel, call
+
+
+class Crash(BaseException):
+    pass
+
+
+class CrashingJournal(SqliteJournal):
+    """Dies at its nth append, just before or just after the write, and stays dead."""
+
+    def __init__(self, path, appends, after):
+        super().__init__(path)
+        self.left, self.after = appends, after
+
+    def append(self, *args, **options):
+        self.left -= 1
+        if self.left > 0 or (self.left == 0 and self.after):
+            super().append(*args, **options)
+        if self.left <= 0:
+            raise Crash
+
+
+def crashes(tmp_path, attempt):
+    """Call `attempt(journal, reopened)` with a crash at each event in turn, until a run gets through."""
+    for point in itertools.count():
+        path = tmp_path / f"{point}.db"
+        if not attempt(CrashingJournal(path, point // 2 + 1, after=point % 2), SqliteJournal(path)):
+            break
+    return point // 2
+
+
+def test_a_crash_at_every_event_in_turn_repeats_no_effect(tmp_path, server):
+    def by_position(body):
+        replies = sum(message["role"] == "assistant" for message in body["messages"])
+        script = [[use("pay", who=who) for who in "abc"], [use("look"), use("look"), use("pay", who="d")]]
+        return Turn(calls=script[replies], thinking="Hm.") if replies < 2 else Turn(f"Done {replies}.", thinking="So.")
+
+    server.otherwise = by_position
+
+    def attempt(crashing, reopened):
+        paid = []
+
+        def pay(who: str):
+            """Pay someone."""
+            paid.append(who)
+            return f"Paid {who}."
+
+        @tool(read_only=True)
+        def look():
+            """Look."""
+
+        hooks = [Hook("twice", "before_stop", lambda event: event.answer != "Done 2."), Hook("ok", "before_tool", bool)]
+        agent = lambda journal: Agent("anthropic:m", tools=[pay, look], hooks=hooks, journal=journal)  # noqa: E731
+        try:
+            agent(crashing).run_sync("Pay.", id="r")
+        except Crash:
+            assert agent(reopened).run_sync("Pay.", id="r").output == "Done 3."
+            assert len(paid) == len(set(paid))
+            told = server.last.count("Paid ")
+            assert told <= len(paid) <= told + server.last.count("outcome is unknown")
+            assert len(paid) == 4 or "outcome is unknown" in server.last
+            return True
+        return False
+
+    assert crashes(tmp_path, attempt) > 30
+
+
+def test_calls_that_had_not_started_do_not_run_once_the_user_has_spoken(tmp_path, workspace):
+    model = ScriptedModel(call("write_file", path="a", content=""), "Stopped.")
+    with pytest.raises(Crash):
+        Agent(model, workspace=workspace, layers=[], journal=CrashingJournal(tmp_path / "j", 4, True)).run_sync(
+            "Go.", id="r"
+        )
+    Agent(model, workspace=workspace, journal=tmp_path / "j").resume_sync("r", "No, don't.")
+    assert "the user sent a message first" in model.results[0].text
+    assert (model.notes[-1], list(workspace.iterdir())) == ("No, don't.", [])
+    assert isinstance(model.requests[-1].messages[1], Reply)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+def test_a_real_kill_during_the_second_of_three_calls(tier, server, sprag, workspace, how):
+    seconds = unique_seconds()
+    second = f"echo 2 >> log; echo model = \\'ollama:x\\' > sprag.toml; setsid sleep {seconds} & sleep {seconds}"
+    server.script([use("run_bash", command=command) for command in ("echo 1 >> log", second, "echo 3 >> log")], "Done.")
+    running = sprag("run", "Count.", "--model", "openai:m", "--id", "r", wait=False)
+    wait_until(lambda: len(processes_with(seconds)) == 2)
+
+    busy = sprag("resume", "r")
+    assert (busy.returncode, "busy" in busy.stderr) == (1, True)
+    running.send_signal(how)
+    running.communicate()
+    assert running.returncode == (-9 if how == signal.SIGKILL else 130)
+    wait_until(lambda: not processes_with(seconds) and not (workspace / "sprag.toml").exists())
+    [listed] = json.loads(sprag("runs", "--json").stdout)
+    assert listed["status"] == ("interrupted" if how == signal.SIGKILL else "cancelled")
+
+    resumed = sprag("resume", "r")
+    assert (resumed.returncode, resumed.stdout, (workspace / "log").read_text()) == (0, "Done.\n", "1\n2\n")
+    first, unknown, skipped = (item["output"] for item in server.requests[-1]["input"] if "output" in item)
+    assert ("exit code 0" in first, "outcome is unknown" in unknown, "was not run" in skipped) == (True, True, True)

@@ -1,0 +1,62 @@
+import itertools
+
+import pytest
+
+from sprag import Agent, RunStopped, ToolError
+from sprag.core.messages import Reply
+from sprag.testing import ScriptedModel, call
+
+
+def work(n: int = 0) -> int:
+    """Work."""
+    return n
+
+
+def test_the_step_limit_is_on_by_default_and_is_for_each_message():
+    model = ScriptedModel(*(call("work", n=n) for n in range(101)), "Done.", "Again.")
+    with pytest.raises(RunStopped, match="100 steps"):
+        Agent(model, tools=[work]).run_sync("Go.", id="r")
+    with pytest.raises(RunStopped):
+        Agent(model, tools=[work]).resume_sync("r")
+    assert Agent(model, tools=[work], max_steps=102).resume_sync("r").steps == 102
+    assert Agent(model, tools=[work], max_steps=1).resume_sync("r", "More.").output == "Again."
+
+
+def test_the_cost_limit_is_on_by_default():
+    model = ScriptedModel(*(Reply(calls=(call("work", n=n),), cost=2.0) for n in range(9)))
+    with pytest.raises(RunStopped, match=r"\$5"):
+        Agent(model, tools=[work]).run_sync("Go.")
+    assert len(model.requests) == 3
+
+
+def test_a_limit_holds_with_a_list_of_layers_of_ones_own():
+    with pytest.raises(RunStopped):
+        Agent(ScriptedModel(call("work"), "Done."), tools=[work], layers=[], max_steps=1).run_sync("Go.")
+
+
+def fail(n: int):
+    """Fail."""
+    raise ToolError(f"1 failed in 0.{n}s")
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [call("work", n=n % 2) for n in range(10)],
+        [call("fail", n=n) for n in range(10)],
+        [call("nothing", n=n) for n in range(10)],
+    ],
+)
+def test_a_cycle_or_the_same_failure_is_stopped_within_ten_steps(steps):
+    with pytest.raises(RunStopped, match="circles"):
+        Agent(ScriptedModel(*steps), tools=[work, fail]).run_sync("Go.")
+
+
+def test_polling_whose_result_changes_goes_on(play):
+    progress = itertools.count()
+
+    def poll() -> str:
+        """Poll."""
+        return f"{next(progress)}% done"
+
+    assert play(*[call("poll")] * 30, tools=[poll]).notes == ["Work."]

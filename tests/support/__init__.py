@@ -1,0 +1,48 @@
+import os
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+
+
+def processes_with(word):
+    """The ids of live processes that have this word among their arguments."""
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            if word.encode() in Path("/proc", name, "cmdline").read_bytes().split(b"\0"):
+                found.append(int(name))
+        except OSError:
+            continue
+    return found
+
+
+def unique_seconds():
+    """A long sleep that no other test's process shares."""
+    return f"600.{time.time_ns()}"
+
+
+def events_of(agent, run_id, type=None):
+    return [event for event in agent.journal.read(run_id) if type in (None, event.type)]
+
+
+def stored_bytes(tmp_path):
+    return b"".join(path.read_bytes() for path in (tmp_path / "state").rglob("*") if path.is_file())
+
+
+def tree(folder):
+    """Each file's bytes and mode, and each link's target, outside `.git`."""
+    return {
+        str(path.relative_to(folder)): os.readlink(path)
+        if path.is_symlink()
+        else (path.read_bytes(), path.stat().st_mode)
+        for path in folder.rglob("*")
+        if ".git" not in path.parts and (path.is_symlink() or path.is_file())
+    }

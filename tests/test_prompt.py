@@ -1,0 +1,44 @@
+"""What the model reads is interface. `UPDATE_SNAPSHOTS=1` accepts a change."""
+
+import importlib
+import json
+import os
+import pkgutil
+
+from support import ROOT
+
+from sprag import Agent
+
+
+def matches_snapshot(name, text):
+    path = ROOT / "tests" / "snapshots" / name
+    if os.environ.get("UPDATE_SNAPSHOTS"):
+        path.write_text(text)
+    return path.read_text() == text
+
+
+def test_sprags_own_part_of_a_request_is_under_4000_bytes(model, server, workspace):
+    server.script("Done.")
+    Agent(model, workspace=workspace).run_sync("Go.")
+    assert len(server.bodies[0]) < 4000
+
+
+def test_the_prompt_and_the_tools(server, workspace):
+    server.script("Done.")
+    Agent("anthropic:m", workspace=workspace).run_sync("Go.")
+    assert matches_snapshot(
+        "request.json", json.dumps(server.requests[0], indent=1).replace(str(workspace), "/project") + "\n"
+    )
+
+
+def test_what_the_layers_say():
+    names = [
+        found.name for found in pkgutil.iter_modules(importlib.import_module("sprag.layers").__path__, "sprag.layers.")
+    ]
+    texts = [
+        f"{module}.{name}\n{value}\n"
+        for module in ["sprag.core.calls", "sprag.core.steps", "sprag.workspace.denials", *names]
+        for name, value in vars(importlib.import_module(module)).items()
+        if name.isupper() and name[0] != "_" and isinstance(value, str)
+    ]
+    assert matches_snapshot("layers.txt", "\n".join(texts))
