@@ -20,6 +20,8 @@ def isolated(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("ANTHROPIC_", "OPENAI_", "OLLAMA_", "SPRAG_", "OTEL_", "GIT_", "XDG_")):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("RUSTUP_HOME", os.environ.get("RUSTUP_HOME", os.path.expanduser("~/.rustup")))
+    monkeypatch.setenv("HOME", str(tmp_path / "nobody-home"))
     monkeypatch.setenv("SPRAG_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     # Commands get the tests' own Python, as they would get a user's active virtualenv.

@@ -20,7 +20,7 @@ def test_a_real_model_reads_a_file_and_reports_what_it_holds(protocol, sprag, wo
 
     # The model is small and sampled, so it gets three tries. It can't know the code without a call.
     for _ in range(3):
-        task = "Read the file door.txt and tell me the door code."
+        task = "Run the command `cat door.txt` with run_bash, and tell me the door code."
         done = sprag("run", task, "--model", f"{protocol}:{model}", "--max-steps", "6", env=addresses, timeout=900)
         if done.returncode == 0 and code in done.stdout:
             break

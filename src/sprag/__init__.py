@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sprag.core.errors import RunError as RunError
     from sprag.core.errors import RunFailed as RunFailed
     from sprag.core.errors import RunStopped as RunStopped
+    from sprag.core.errors import RunWaiting as RunWaiting
     from sprag.core.errors import SpragError as SpragError
     from sprag.core.errors import ToolError as ToolError
     from sprag.core.errors import UsageError as UsageError
@@ -26,12 +27,13 @@ if TYPE_CHECKING:
     from sprag.core.runner import Result as Result
     from sprag.core.tool import Tool as Tool
     from sprag.core.tool import tool as tool
+    from sprag.layers.mcp import McpServer as McpServer
     from sprag.workspace import Sandbox as Sandbox
 
 # Names load on first use, so that the command line starts without importing what it doesn't need.
 _EXPORTS = {
     "agent": "Agent default_layers",
-    "core.errors": "ModelError RunBusy RunError RunFailed RunStopped SpragError ToolError UsageError",
+    "core.errors": "ModelError RunBusy RunError RunFailed RunStopped RunWaiting SpragError ToolError UsageError",
     "core.history": "View",
     "core.hook": "Hook HookEvent",
     "core.layer": "Layer",
@@ -39,6 +41,7 @@ _EXPORTS = {
     "core.run": "Run",
     "core.runner": "Result",
     "core.tool": "Tool tool",
+    "layers.mcp": "McpServer",
     "workspace": "Sandbox",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}

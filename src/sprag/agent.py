@@ -1,8 +1,9 @@
 """`Agent`, and the one list of default layers."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -10,24 +11,37 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from sprag import models
-from sprag.core.answers import output_instructions
-from sprag.core.errors import UsageError
-from sprag.core.events import Event, RunResumed, RunStarted
+from sprag.core.children import inheriting, run_child
+from sprag.core.errors import ToolError, UsageError
+from sprag.core.events import Answered, Event, RunResumed, RunStarted
 from sprag.core.hook import Hook
 from sprag.core.layer import Layer, Setup
+from sprag.core.messages import Call
 from sprag.core.paths import project_root
+from sprag.core.people import Person, Questions
 from sprag.core.protocols import Journal, Model
 from sprag.core.run import Listener, Run
 from sprag.core.runner import Result, carry_out, checked_id, checked_message
 from sprag.core.tool import Tool
 from sprag.journal import SqliteJournal
+from sprag.layers.approvals import Approvals
+from sprag.layers.ask_user import AskUser
 from sprag.layers.budget import MAX_COST, MAX_STEPS, Budget
+from sprag.layers.checkpoints import Checkpoints
 from sprag.layers.circles import Circles
+from sprag.layers.claude_hooks import ClaudeHooks, ClaudeSettings
+from sprag.layers.compaction import Compaction
+from sprag.layers.delegate import Delegate
 from sprag.layers.descriptions import Descriptions
 from sprag.layers.feedback import Feedback
+from sprag.layers.handoffs import Handoffs
 from sprag.layers.hooks import Hooks
+from sprag.layers.mcp import Mcp, McpServer
 from sprag.layers.memory import Memory
+from sprag.layers.offload import Offload
 from sprag.layers.retry import Retry
+from sprag.layers.skills import Skills
+from sprag.layers.tracing import Tracing
 from sprag.tools import BUILT_IN, INSTRUCTIONS
 from sprag.workspace import Sandbox, open_workspace
 
@@ -35,19 +49,33 @@ from sprag.workspace import Sandbox, open_workspace
 def default_layers(
     *,
     hooks: Sequence[Hook] = (),
+    claude: ClaudeSettings | None = None,
+    approvals: Approvals | None = None,
+    mcp: Sequence[McpServer] = (),
+    summariser: Model | None = None,
     descriptions: Mapping[str, str] | None = None,
     max_steps: int = MAX_STEPS,
     max_cost: float = MAX_COST,
 ) -> list[Layer]:
     """Outermost first. Delete a line, and that behaviour is gone."""
     return [
+        Tracing(),
         Memory(),
+        Skills(),
+        Mcp(mcp),
+        Delegate(),
+        AskUser(),
         Descriptions(descriptions or {}),
+        Circles(),
+        Compaction(summariser=summariser),
+        ClaudeHooks(claude or ClaudeSettings()),  # it can rewrite a call, so the checks below see what will run
         Hooks(hooks),
         Feedback(),
-        Circles(),
+        approvals or Approvals(),
+        Offload(),
+        Checkpoints(),
         Retry(),
-        Budget(max_steps, max_cost),  # inside Retry, so that each attempt counts
+        Budget(max_steps, max_cost),  # inside Compaction and Retry, so that their calls count
     ]
 
 
@@ -56,13 +84,14 @@ class Agent:
 
     With a `workspace` it also gets the sandboxed file and shell tools. Its Python `tools` run in this process,
     outside the sandbox. `layers` replaces the default list, and `without` drops layers or hooks from it by name.
+    `name` and `description` are how other agents know this one, as one of their `tools` or `handoffs`.
     """
 
     def __init__(
         self,
         model: str | Model,
         *,
-        tools: Iterable[Tool | Callable[..., Any]] = (),
+        tools: Iterable["Tool | Agent | Callable[..., Any]"] = (),
         instructions: str = "",
         workspace: str | Path | None = None,
         layers: Sequence[Layer] | None = None,
@@ -71,6 +100,12 @@ class Agent:
         max_cost: float | None = None,
         journal: Journal | str | Path | None = None,
         hooks: Sequence[Hook] = (),
+        approvals: Sequence[str] = (),
+        person: Person | None = None,
+        mcp: Sequence[McpServer] = (),
+        name: str = "",
+        description: str = "",
+        handoffs: Iterable["Agent"] = (),
         without: Sequence[str] = (),
         sandbox: Sandbox | None = None,
         project: str | Path | None = None,
@@ -82,18 +117,26 @@ class Agent:
         self.project = Path(project).resolve() if project else project_root(self.workspace or Path.cwd())
         self.sandbox = sandbox or Sandbox()
         self.settings = None if settings is None else dict(settings)
+        self.person = person
+        self.description = description or instructions.strip().partition("\n\n")[0]
+        self.handoffs = list(handoffs)
         self._journal = journal
         output = None if output_type in (None, str) else TypeAdapter(output_type)
         self.setup = Setup(
             models.connect(model) if isinstance(model, str) else model,
-            (
-                INSTRUCTIONS.format(root=self.workspace) if self.workspace else "",
-                instructions,
-                output_instructions(output) if output else "",
-            ),
+            (INSTRUCTIONS.format(root=self.workspace) if self.workspace else "", instructions),
             _by_name([*(BUILT_IN if self.workspace else ()), *tools]),
-            _choose_layers(layers, hooks, without, max_steps=max_steps, max_cost=max_cost),
+            _choose_layers(
+                layers,
+                without,
+                hooks=hooks,
+                approvals=Approvals(approvals) if approvals else None,
+                mcp=mcp,
+                max_steps=max_steps,
+                max_cost=max_cost,
+            ),
             output,
+            name,
         )
 
     @cached_property
@@ -105,18 +148,25 @@ class Agent:
         """Return a completed run, or raise a `RunError`. With an `id`, calling again never does the work twice."""
         opening = RunStarted(
             task=checked_message(task),
-            project=str(self.project),
+            project=(self.settings or {}).get("project", str(self.project)),
             workspace=str(self.workspace) if self.workspace else None,
             settings=self.settings,
         )
-        return await self._carry_out(checked_id(id), opening, on_event)
+        with self.holding(checked_id(id), on_event) as run:
+            return await carry_out(run, self._setup_with_handoffs(), opening)
 
-    async def resume(self, run_id: str, message: str | None = None, *, on_event: Listener | None = None) -> Result:
-        """Continue a run from wherever it ended, with a further message if one is given."""
+    async def resume(
+        self, run_id: str, message: str | None = None, *, approve: bool | None = None, on_event: Listener | None = None
+    ) -> Result:
+        """Continue a run from wherever it ended. If it waits for a person, `approve` or the `message` answers."""
         if self.journal.summary(run_id) is None:
             raise UsageError(f"There is no run {run_id!r} in the journal.")
-        opening = RunResumed(message=None if message is None else checked_message(message), settings=self.settings)
-        return await self._carry_out(run_id, opening, on_event)
+        message = None if message is None else checked_message(message)
+        with self.holding(run_id, on_event) as run:
+            message = _answer(run, message, approve)
+            return await carry_out(
+                run, self._setup_with_handoffs(), RunResumed(message=message, settings=self.settings)
+            )
 
     async def stream(self, task: str, *, id: str | None = None) -> AsyncIterator[Event]:
         """Yield the run's events as they happen, then raise as `run` would. Leaving early cancels the run."""
@@ -137,17 +187,52 @@ class Agent:
     def resume_sync(self, run_id: str, message: str | None = None, **options: Any) -> Result:
         return _block_on(partial(self.resume, run_id, message, **options))
 
-    async def _carry_out(self, run_id: str, opening: RunStarted | RunResumed, listener: Listener | None) -> Result:
+    def as_tool(self, name: str = "", description: str = "", *, read_only: bool = False) -> Tool:
+        """A tool that runs this agent with a fresh context, under its caller's budget, hooks and sandbox."""
+
+        async def run_agent(run: Run, call: Call, task: str) -> str:
+            if self.workspace and run.workspace is None:
+                raise ToolError("This subagent works on files, so the agent that calls it needs a workspace too.")
+            setup = self._setup_with_handoffs()
+            setup = replace(setup, layers=inheriting(setup.layers, run.setup.layers))
+            return await run_child(run, call, setup, task, read_only=read_only)
+
+        if not (name or self.setup.name):
+            raise UsageError("An agent needs a name= before it can be another's tool.")
+        run_agent.__doc__ = description or self.description
+        tool = Tool.from_function(run_agent, name=name or self.setup.name, read_only=read_only)
+        return replace(tool, resumable=True, obeys_read_only=True)
+
+    @contextmanager
+    def holding(self, run_id: str, listener: Listener | None = None) -> Iterator[Run]:
+        """Be the run's one writer, with its workspace open."""
         if isinstance(self.setup.model, models.Adapter):
             self.setup.model.check()
         with ExitStack() as held:
             run = Run(run_id, self.journal, held.enter_context(self.journal.claim(run_id)), listener)
+            run.setup, run.person = self.setup, self.person
             if run.summary.workspace not in (None, str(self.workspace)):
                 raise UsageError(f"The run {run_id} belongs to the workspace {run.summary.workspace}.")
             if self.workspace:
                 workspace = held.enter_context(open_workspace(self.workspace, self.project, self.sandbox, run_id))
                 run.workspace = workspace
-            return await carry_out(run, self.setup, opening)
+            yield run
+
+    def _setup_with_handoffs(self) -> Setup:
+        return replace(self.setup, layers=(Handoffs(self), *self.setup.layers)) if self.handoffs else self.setup
+
+
+def _answer(run: Run, message: str | None, approve: bool | None) -> str | None:
+    """Record the answer to the question that the run waits on. What is returned is an ordinary message."""
+    pending = run.view(Questions).pending
+    if approve is not None and not (pending and (pending.kind == "approval" or not approve)):
+        raise UsageError(
+            f"The run {run.id} is not waiting for approval." + " Give your answer as a message." * bool(pending)
+        )
+    if pending and (approve is not None or message):
+        run.record(Answered(approved=bool(approve), text=message or ""))
+        return None
+    return message
 
 
 def _block_on(start: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
@@ -160,27 +245,30 @@ def _block_on(start: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
     return asyncio.run(start())
 
 
-def _by_name(tools: Iterable[Tool | Callable[..., Any]]) -> dict[str, Tool]:
+def _by_name(tools: Iterable[Tool | Agent | Callable[..., Any]]) -> dict[str, Tool]:
     named: dict[str, Tool] = {}
     for given in tools:
-        tool = given if isinstance(given, Tool) else Tool.from_function(given)
+        tool = given.as_tool() if isinstance(given, Agent) else given
+        tool = tool if isinstance(tool, Tool) else Tool.from_function(tool)
         if named.setdefault(tool.name, tool) is not tool:
             raise UsageError(f"Two tools are named {tool.name}. Rename one with @tool(name=...).")
     return named
 
 
-def _choose_layers(
-    given: Sequence[Layer] | None, hooks: Sequence[Hook], without: Sequence[str], **limits: Any
-) -> tuple[Layer, ...]:
-    limits = {name: value for name, value in limits.items() if value is not None}
-    kept_hooks = [hook for hook in hooks if hook.name not in without]
+def _choose_layers(given: Sequence[Layer] | None, without: Sequence[str], **settings: Any) -> tuple[Layer, ...]:
+    settings = {name: value for name, value in settings.items() if value not in (None, (), [])}
+    hooks = settings.get("hooks", ())
     if given is None:
-        layers = default_layers(hooks=kept_hooks, **limits)
+        settings["hooks"] = [hook for hook in hooks if hook.name not in without]
+        layers = default_layers(**settings)
+    elif others := settings.keys() - {"max_steps", "max_cost"}:
+        raise UsageError(f"With layers=, pass {others.pop()} to default_layers() or to its layer instead.")
     else:
-        # Hooks and limits that were asked for by name are never dropped for want of their layer.
-        budgets = [layer for layer in given if isinstance(layer, Budget) and limits]
-        layers = [*([Hooks(kept_hooks)] if kept_hooks else []), *(layer for layer in given if layer not in budgets)]
-        layers += [Budget(**{**(vars(budgets[0]) if budgets else {}), **limits})] if limits else []
+        # A limit that was asked for is never dropped for want of its layer.
+        budget = next((layer for layer in given if isinstance(layer, Budget)), Budget())
+        layers = (
+            [*(layer for layer in given if layer is not budget), replace(budget, **settings)] if settings else [*given]
+        )
     names = [*(layer.name for layer in layers), *(hook.name for hook in hooks)]
     if unknown := [name for name in without if name not in names]:
         raise UsageError(f"There is no layer or hook named {unknown[0]!r}. There are: {', '.join(names)}.")

@@ -23,6 +23,7 @@ class ScriptedModel:
     """
 
     keys = ()
+    cheaper = None
 
     def __init__(self, *steps: Step, name: str = "scripted", context_window: int | None = None) -> None:
         self.name = name

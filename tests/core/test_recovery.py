@@ -1,14 +1,16 @@
 """After a crash at any moment, a run goes on and repeats no effect."""
 
+import asyncio
 import itertools
 import json
+import os
 import signal
 
 import pytest
-from support import processes_with, unique_seconds, wait_until
+from support import processes_with, tree, unique_seconds, wait_until
 from support.server import Turn, use
 
-from sprag import Agent, Hook, tool
+from sprag import Agent, Hook, tool, undo
 from sprag.core.messages import Reply
 from sprag.journal import SqliteJournal
 from sprag.testing import ScriptedModel, call
@@ -111,3 +113,69 @@ def test_a_real_kill_during_the_second_of_three_calls(tier, server, sprag, works
     assert (resumed.returncode, resumed.stdout, (workspace / "log").read_text()) == (0, "Done.\n", "1\n2\n")
     first, unknown, skipped = (item["output"] for item in server.requests[-1]["input"] if "output" in item)
     assert ("exit code 0" in first, "outcome is unknown" in unknown, "was not run" in skipped) == (True, True, True)
+
+
+def test_a_crash_at_every_event_of_a_delegated_edit_still_leaves_it_undoable(tmp_path, workspace):
+    def by_position(request):
+        replies = sum(isinstance(message, Reply) for message in request.messages)
+        is_child = request.messages[0].text == "Append."
+        return "Done." if replies else call("append") if is_child else call("delegate", task="Append.")
+
+    def append():
+        """Append to the log."""
+        with (workspace / "log").open("a") as file:
+            file.write("x")
+
+    def attempt(crashing, reopened):
+        (workspace / "log").write_text("")
+
+        def agent(journal):
+            return Agent(ScriptedModel(*[by_position] * 9), tools=[append], workspace=workspace, journal=journal)
+
+        try:
+            agent(crashing).run_sync("Go.", id=crashing.path.stem)
+        except Crash:
+            result = agent(reopened).run_sync("Go.", id=crashing.path.stem)
+            assert (result.output, (workspace / "log").read_text() in ("", "x")) == ("Done.", True)
+            with undo.visit(reopened, reopened.summary(result.id)) as run:
+                asyncio.run(undo.undo(run))
+            assert (workspace / "log").read_text() == ""
+            return True
+        return False
+
+    assert crashes(tmp_path, attempt) > 20
+
+
+def test_after_a_kill_undo_covers_the_interrupted_call_but_not_what_the_user_did_later(
+    server, sprag, workspace, tmp_path
+):
+    server.script(use("run_bash", command="echo agent > made; sleep 600"))
+    running = sprag("run", "Go.", "--model", "openai:m", wait=False)
+    wait_until((workspace / "made").exists)
+    running.kill()
+    running.communicate()
+    # Move the moment of death back, so that the user's file comes well after it and the agent's just before.
+    [alive] = (tmp_path / "state").rglob("alive")
+    os.utime(alive, ns=(0, (workspace / "made").stat().st_ctime_ns - 3_000_000_000))
+    wait_until(
+        lambda: (
+            (workspace / "mine").write_text("user")
+            and (workspace / "mine").stat().st_ctime > (workspace / "made").stat().st_ctime
+        )
+    )
+    assert "+agent" in sprag("diff", "last").stdout
+    assert sprag("undo", "last").returncode == 0
+    assert [path.name for path in workspace.iterdir()] == ["mine"]
+
+
+def test_a_kill_during_a_checkpoint_spoils_nothing(server, sprag, workspace, tmp_path):
+    for number in range(3000):
+        (workspace / f"f{number}").write_bytes(os.urandom(4000))
+    before = tree(workspace)
+    server.script(use("run_bash", command="rm f1*"), "Done.")
+    running = sprag("run", "Go.", "--model", "openai:m", wait=False)
+    wait_until(lambda: any((tmp_path / "state").glob("workspaces/*/*/git/objects/pack/*")))
+    running.kill()
+    running.communicate()
+    assert [sprag(command, "last").returncode for command in ("resume", "undo")] == [0, 0]
+    assert tree(workspace) == before

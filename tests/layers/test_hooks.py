@@ -122,3 +122,46 @@ def test_a_hook_that_could_never_run_is_refused():
         Hook("h", "afterwards", "true")
     with pytest.raises(Exception, match="needs a workspace"):
         Agent(ScriptedModel(), hooks=[Hook("h", "before_stop", "true")]).run_sync("Go.")
+
+
+def test_a_shell_edit_fires_the_hook_and_a_rollback_spares_the_users_file(play, workspace):
+    (workspace / "a.py").write_text("good")
+
+    def user_saves(request):
+        (workspace / "mine.py").write_text("bad, but mine")
+        return call("run_bash", command="echo bad > a.py; mkdir d; echo x > d/b.txt")
+
+    hook = Hook("no-bad", "after_edit", '! grep bad "$@"', files="*.py", rollback=True)
+    fine, rolled_back = play(call("run_bash", command="echo fine > c.py"), user_saves, hooks=[hook]).results
+    assert (fine.is_error, "taken back: a.py, d/b.txt" in rolled_back.text) == (False, True)
+    assert {path.name: path.read_text() for path in workspace.iterdir()} == {
+        "a.py": "good",
+        "c.py": "fine\n",
+        "mine.py": "bad, but mine",
+    }
+
+
+def test_what_a_formatter_hook_changes_is_undone_with_the_run(play, workspace, sprag):
+    play(WRITE, hooks=[Hook("format", "after_edit", 'echo "# formatted" >> "$@"')])
+    assert (sprag("undo", "last").returncode, list(workspace.iterdir())) == (0, [])
+
+
+@pytest.mark.parametrize(
+    "commit",
+    [
+        "git commit -qam Bad --no-verify",
+        "git switch -qc other && git -c core.hooksPath=/dev/null commit -qam Bad",
+        "git switch -q --detach; git commit -qam Bad",
+    ],
+)
+def test_a_commit_that_fails_its_hook_does_not_stay(play, repository, git, commit):
+    hook = Hook("no-bad", "before_commit", "! git diff --cached | grep '^+bad'")
+    steps = [
+        "echo good > README.md && git commit -qam Good",
+        f"echo bad > README.md && {commit}",
+        "git commit -qm x; git push",
+    ]
+    good, bad, pushing = play([call("run_bash", command=command) for command in steps], hooks=[hook]).results
+    assert (good.is_error, "+bad" in bad.text, "separate calls" in pushing.text) == (False, True, True)
+    assert git("log", "--all", "--format=%s", "HEAD").split() == ["Good", "Start"]
+    assert git("status", "--porcelain") == "M  README.md"

@@ -36,3 +36,20 @@ def test_a_change_arrives_once_as_a_note_and_leaves_the_prefix_alone(play, works
     model = play(user_saves, call("run_bash", command="echo 2"))
     assert len({request.system for request in model.requests}) == 1
     assert [note.splitlines()[-2] for note in model.notes[1:]] == [text]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        call("read_file", path="api/v1/a.py"),
+        call("run_bash", command="cd api/v1 && ls"),
+        call("run_bash", command="d=api; touch $d/new"),
+    ],
+)
+def test_a_deeper_file_arrives_when_the_agent_first_works_there(play, workspace, step):
+    for name in ("api/AGENTS.md", "api/v1/a.py", "web/AGENTS.md"):
+        (workspace / name).parent.mkdir(exist_ok=True)
+        (workspace / name).write_text(f"Text of {name}")
+    model = play(call("run_bash", command="ls"), step, call("read_file", path="api/v1/a.py"))
+    assert "Text of api/AGENTS.md" not in str(model.requests[1].messages) + model.requests[1].system
+    assert [note.splitlines()[1] for note in model.notes[1:]] == ["Text of api/AGENTS.md"]

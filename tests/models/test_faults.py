@@ -92,6 +92,7 @@ def test_a_call_cut_by_the_output_limit_never_runs(agent, server, saved, argumen
         Turn('<tool_call>{"name": "save", "arguments": {}}</tool_call>'),
         Turn('I will save it.\n```json\n{"name": "save", "arguments": {"text": "a"}}\n```'),
         Turn('save(text="a")'),
+        Turn('I will call tools.save("a") now. It worked.'),
     ],
 )
 def test_what_is_no_answer_gets_feedback_and_then_fails(agent, server, turn):

@@ -78,7 +78,7 @@ def test_an_absolute_path_inside_is_fine(play, workspace):
     "path", ["sprag.toml", "agents.md", "sub/AGENTS.md", ".sprag/rules/x.toml", ".git/config", "a\0b"]
 )
 def test_the_harness_cannot_be_written(play, workspace, path):
-    assert play(call("write_file", path=path, content="x"), without=[]).results[0].is_error
+    assert play(call("write_file", path=path, content="x"), without=["approvals"]).results[0].is_error
     assert list(workspace.iterdir()) == []
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from sprag.cli import looking, running, setting_up
+from sprag.cli import changing, looking, options, running, setting_up
 
 
 class _Commands(click.Group):
@@ -28,18 +28,34 @@ class _Commands(click.Group):
             context.exit(getattr(error, "exit_code", 1))
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=_Commands,
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(package_name="sprag-harness")
-def cli() -> None:
-    """Sprag gives a model a task, and keeps the work sandboxed, budgeted and resumable.
+@options.workspace
+@click.option("--resume", "run_name", metavar="RUN", help="Go on with an earlier run or conversation.")
+@options.overrides
+@click.pass_context
+def cli(context: click.Context, /, workspace: str | None, run_name: str | None, **overrides: Any) -> None:
+    """Sprag gives a model a task, and keeps the work sandboxed, budgeted, undoable and resumable.
+
+    With no command it starts a conversation, which is what the options here are for.
 
     \b
     Exit status: 0 completed, 1 failed, 2 wrong usage or settings,
     3 stopped by a limit, 4 waiting for a person, 130 interrupted.
     """
+    if context.invoked_subcommand is None:
+        from sprag.cli.conversation import converse
+
+        converse(workspace, run_name, overrides)
+    elif workspace or run_name or any(overrides.values()):
+        raise click.UsageError(f"Put the options after `{context.invoked_subcommand}`.")
 
 
-for module in (running, looking, setting_up):
+for module in (running, looking, changing, setting_up):
     for command in module.COMMANDS:
         cli.add_command(command)
 

@@ -8,8 +8,14 @@ from sprag.cli.terminal import one_line, say, without_colours
 from sprag.core import events
 from sprag.core.history import Summary
 from sprag.core.messages import Call
+from sprag.core.text import some
 
 _LIVE_LINES = 10
+_PREFIX_NEWS = {
+    "compaction": "» The earlier steps were compacted into a summary.",
+    "model": "» The model is now {model}.",
+    "handoff": "» The conversation is now with {agent}.",
+}
 
 
 def dollars(cost: float | None) -> str:
@@ -35,19 +41,33 @@ class Progress:
         self.streamed = ""
         self.last_text = ""
         self.calls: dict[str, Call] = {}
-        self.announced: str | None = None
+        self.announced: set[str] = set()
         self.hook_outputs: list[str] = []
         self.steps = 0
+        self.depth = 0
 
     def __call__(self, event: events.Event) -> None:
+        self.depth = event.run.count("/")
         match event:
-            case events.TextDelta():
+            case events.TextDelta() if not self.depth:
                 self.stream(event.text)
+            case events.PrefixStarted(cause=cause) if cause in _PREFIX_NEWS:
+                self.line(_PREFIX_NEWS[cause].format(model=event.model, agent=event.agent), fg="yellow")
+            case events.FilesChanged() if self.whole and event.changes:
+                self.line(f"  {event.cause} changed {some([change.path for change in event.changes])}", dim=True)
+            case events.Asked() if self.whole:
+                self.line(event.describe(), fg="yellow")
+            case events.Answered() if self.whole:
+                self.line(
+                    f"> {'Approved. ' * event.approved}{event.text}" if event.approved or event.text else "> Denied.",
+                    bold=True,
+                )
             case events.ModelCalled():
                 self.steps += 1
             case events.Replied():
                 self.replied(event)
             case events.CallStarted():
+                self.calls[event.call.id] = event.call
                 self.announce(event.call.id)
             case events.CallFinished():
                 self.finished(event)
@@ -75,7 +95,7 @@ class Progress:
 
     def line(self, text: str, **style: Any) -> None:
         self.end_stream()
-        say(text, err=not self.whole, **style)
+        say(textwrap.indent(text, "  │ " * self.depth, bool), err=not self.whole, **style)
 
     def block(self, text: str, **style: Any) -> None:
         lines = without_colours(text).rstrip().splitlines()
@@ -95,18 +115,23 @@ class Progress:
         self.calls |= {call.id: call for call in event.reply.calls}
 
     def announce(self, call_id: str) -> None:
-        if call_id != self.announced and (call := self.calls.get(call_id)):
-            self.announced = call_id
+        if call_id not in self.announced and (call := self.calls.get(call_id)):
+            self.announced.add(call_id)
             self.line(f"● {describe(call) if self.whole else one_line(describe(call), 200)}", fg="cyan")
             for key, value in call.input.items() if self.whole else ():
                 if not describe(call).endswith(str(value)) and not describe(call).endswith("}"):
                     self.block(f"{key}:\n{value}" if "\n" in str(value) else f"{key}: {value}", fg="cyan", dim=True)
 
     def finished(self, event: events.CallFinished) -> None:
+        if event.call_id not in self.calls:
+            self.line(f"● {event.name}, from before", fg="cyan")
         self.announce(event.call_id)
         self.calls.pop(event.call_id, None)
+        self.announced.discard(event.call_id)
         # The result repeats what a failed hook has just shown.
-        text = event.result.text if self.whole or not self.hook_outputs else event.result.text.split('The hook "')[0]
+        text = event.result.text
+        for output in self.hook_outputs:
+            text = text.replace(f":\n{output}", ".")
         self.hook_outputs.clear()
         self.block(text, **({"fg": "red"} if event.result.is_error else {"dim": True}))
 

@@ -4,20 +4,24 @@ import asyncio
 import gc
 import signal
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import click
 
 from sprag.agent import Agent
 from sprag.cli.progress import Progress, closing_line
-from sprag.cli.terminal import inert, print_json, say
-from sprag.core.errors import RunBusy, RunError, UsageError
+from sprag.cli.terminal import can_prompt, inert, print_json, say
+from sprag.core.errors import RunBusy, RunError, RunWaiting, UsageError
 from sprag.core.events import Event, TextDelta
 from sprag.core.history import Summary
+from sprag.core.people import Questions
 from sprag.core.protocols import Journal
 from sprag.core.run import Listener
 from sprag.core.runner import Result
-from sprag.project import Project
+from sprag.project import Project, Stored
+from sprag.project.branch import Branch
 from sprag.workspace.boundary import check_workspace
 from sprag.workspace.sandbox import choose_tier
 
@@ -37,21 +41,53 @@ def find_run(journal: Journal, name: str) -> Summary:
     return found[0]
 
 
-def introduce(agent: Agent) -> None:
+def introduce(agent: Agent, project: Project) -> None:
     """Say what the run will use, and refuse before anything is spent if commands couldn't run."""
     assert agent.workspace
     check_workspace(agent.workspace)
     tier = choose_tier(agent.sandbox.tier, agent.workspace)
     say(f"{agent.setup.model.name} · sandbox: {tier.name} · {agent.workspace}", err=True, dim=True)
-    project = Project(agent.project, agent.workspace)
-    if not project.trusted:
-        waiting = ", ".join(project.unsafe)
-        say(f"! These settings are ignored until you accept them with `sprag trust`: {waiting}", err=True, fg="yellow")
+    for warning in project.warnings:
+        say(f"! {warning}", err=True, fg="yellow")
+
+
+@contextmanager
+def working(stored: Stored, run_id: str, journal: Journal) -> Iterator[Agent]:
+    """The agent for a run, in its own worktree if it has a branch."""
+    agent = stored.agent(journal=journal)
+    branch = Branch(stored.project, stored.options.branch, run_id) if stored.options.branch else None
+    if branch:
+        before = journal.summary(run_id)
+        if before and before.status == "running":
+            raise RunBusy(f"The run {run_id} is busy: another process is working on it.")
+        agent = replace(stored, project=branch.open(new=before is None)).agent(journal=journal)
+        if before is None and branch.has_uncommitted_work():
+            say("! The branch starts from your last commit, without your uncommitted changes.", err=True, fg="yellow")
+    introduce(agent, stored.project)
+    try:
+        yield agent
+    finally:
+        if branch and (run := journal.summary(run_id)) and run.status != "running":
+            say(branch.close(run.task, run.status, agent.sandbox), err=True)
+
+
+def how_to_continue(journal: Journal, run_id: str) -> str:
+    questions = Questions()
+    for event in journal.read(run_id, only=Questions.sees):
+        questions.apply(event)
+    if questions.pending is None:
+        return f"Continue with: sprag resume {run_id}"
+    if questions.pending.kind == "question":
+        return f'Answer with: sprag resume {run_id} "YOUR ANSWER"'
+    return f"Continue with: sprag resume {run_id} --approve (or --deny)"
 
 
 def attend(agent: Agent, run_id: str, start: Start, *, as_json: bool = False) -> int:
-    introduce(agent)
     progress = Progress()
+    if can_prompt():
+        from sprag.cli.prompts import ask_in_place
+
+        agent.person = ask_in_place
 
     def listen(event: Event) -> None:
         progress(event)
@@ -61,13 +97,11 @@ def attend(agent: Agent, run_id: str, start: Start, *, as_json: bool = False) ->
     # Nearly all that is allocated from here to the first reply is the SDK's modules, which never become garbage.
     gc.set_threshold(100_000)
     try:
-        result = asyncio.run(_until_signalled(start(listen)))
-    except RunBusy:
-        raise
+        result = asyncio.run(until_signalled(start(listen)))
     except (RunError, asyncio.CancelledError, KeyboardInterrupt) as error:
         progress.end_stream()
-        say(str(error) or "Interrupted.", err=True, fg="red")
-        say(f"Continue with: sprag resume {run_id}", err=True)
+        say(str(error) or "Interrupted.", err=True, fg="yellow" if isinstance(error, RunWaiting) else "red")
+        say(how_to_continue(agent.journal, run_id), err=True)
         code = error.exit_code if isinstance(error, RunError) else 130
     else:
         code = 0
@@ -85,7 +119,7 @@ def _print_answer(answer: str, progress: Progress) -> None:
         click.echo(inert(answer))
 
 
-async def _until_signalled(running: Awaitable[Result]) -> Result:
+async def until_signalled(running: Awaitable[Result]) -> Result:
     task = asyncio.ensure_future(running)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:

@@ -29,6 +29,13 @@ def say(text: str = "", *, err: bool = False, nl: bool = True, **style: Any) -> 
     click.secho(inert(text), err=err, nl=nl, **style)
 
 
+def show_diff(diff: str, *, err: bool = False) -> None:
+    colours = {"+": "green", "-": "red", "@": "cyan"}
+    for line in diff.removesuffix("\n").split("\n"):
+        heading = line.startswith(("diff --git", "--- a/", "+++ b/", "--- /dev/null", "+++ /dev/null"))
+        say(line.removesuffix("\r"), err=err, bold=heading, fg=None if heading else colours.get(line[:1]))
+
+
 def complain(text: str) -> None:
     say(f"sprag: {text}", err=True, fg="red")
 

@@ -1,6 +1,5 @@
 """Whether the model's last word is a real answer. A run completes on nothing less."""
 
-import json
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -10,16 +9,11 @@ from pydantic import TypeAdapter, ValidationError
 from sprag.core.errors import NotAnAnswer
 from sprag.core.layer import Setup
 from sprag.core.messages import Reply
-from sprag.core.schema import explain, tidy_schema
+from sprag.core.schema import explain
 
 _MARKUP = r"</?tool_call>|<function[=_]|<invoke\s|\[TOOL_CALLS\]|<\|python_tag\|>"
 _INLINE_CODE = re.compile(r"(?<!`)`[^`\n]+`(?!`)")
 _FENCED = re.compile(r"^```(?:json)?\s*\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
-
-
-def output_instructions(output: TypeAdapter[Any]) -> str:
-    schema = json.dumps(tidy_schema(output.json_schema()))
-    return f"When you have finished, reply with nothing but JSON that fits this schema: {schema}"
 
 
 def read_answer(reply: Reply, setup: Setup) -> Any:
@@ -33,12 +27,13 @@ def read_answer(reply: Reply, setup: Setup) -> Any:
     if not text:
         raise NotAnAnswer("The model's reply was empty.", "Your reply was empty. Call a tool, or give your answer.")
     if setup.output:
-        return _validated(text, setup.output)
-    if setup.tools and _holds_call(text, setup.tools):
+        return _validated(text, setup.output, setup.form)
+    offered = [name for name, tool in setup.tools.items() if tool.listed]
+    if offered and _holds_call(text, offered):
         raise NotAnAnswer(
             "The model wrote a tool call as plain text.",
             "You wrote a tool call as text, so nothing ran. Make a real call with valid JSON arguments, "
-            f"or give your answer. The tools are: {', '.join(setup.tools)}.",
+            f"or give your answer. The tools are: {', '.join(offered)}.",
         )
     return text
 
@@ -47,12 +42,12 @@ def _holds_call(text: str, tools: Iterable[str]) -> bool:
     names = "|".join(map(re.escape, tools))
     as_json = rf"""["'](name|tool|tool_name|function)["']\s*:\s*["']({names})["']"""
     as_any_json = r"""\A[\s`\[]*(json\s*\[?\s*)?\{\s*"name"\s*:\s*"[\w.-]+"\s*,\s*"arguments"\s*:"""
-    as_code = rf"^[ \t\[]*({names})(\(|[ :]*\{{)|<({names})[ >]"
+    as_code = rf"^[ \t\[]*({names})(\(|[ :]*\{{)|\b({names})\((\w+=)?[\"'{{]|<({names})[ >]"
     pattern = "|".join([_MARKUP, as_json, as_any_json, as_code])
     return re.search(pattern, _INLINE_CODE.sub("", text) or text.strip("`"), re.MULTILINE) is not None
 
 
-def _validated(text: str, output: TypeAdapter[Any]) -> Any:
+def _validated(text: str, output: TypeAdapter[Any], form: str) -> Any:
     blocks = _FENCED.findall(text)
     try:
         return output.validate_json(blocks[0] if len(blocks) == 1 else text)
@@ -60,5 +55,5 @@ def _validated(text: str, output: TypeAdapter[Any]) -> Any:
         problems = explain(error)
         raise NotAnAnswer(
             f"The model's answer doesn't fit the output type: {problems}",
-            f"Your answer doesn't fit: {problems}\n{output_instructions(output)}",
+            f"Your answer doesn't fit: {problems}\n{form}",
         ) from None

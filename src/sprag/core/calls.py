@@ -23,7 +23,13 @@ AFTER_MESSAGE = "This call was not run, because the user sent a message first."
 
 def is_read_only(run: Run, call: Call) -> bool:
     tool = run.setup.tools.get(call.name)
-    return tool is not None and tool.read_only
+    return tool is not None and (tool.read_only(call.input) if callable(tool.read_only) else tool.read_only)
+
+
+def can_write(run: Run, call: Call) -> bool:
+    """Whether this call itself may change the workspace. A subagent's calls are looked at one by one."""
+    writes = not (run.read_only or is_read_only(run, call) or run.setup.tools[call.name].resumable)
+    return writes and run.workspace is not None
 
 
 def next_batch(run: Run) -> list[Call]:
@@ -34,7 +40,7 @@ def next_batch(run: Run) -> list[Call]:
 
 async def answer_call(run: Run, call: Call, act: NextTool) -> None:
     """Pass a call through the layers, unless it must not run, and record its result."""
-    interrupted = call.id in run.history.round.started and not is_read_only(run, call)
+    interrupted = call.id in run.history.round.started and not _can_repeat(run, call)
     if objection := OUTCOME_UNKNOWN if interrupted else _objection(run, call):
         result = ToolResult(objection, is_error=True)
     else:
@@ -43,15 +49,27 @@ async def answer_call(run: Run, call: Call, act: NextTool) -> None:
     run.record(CallFinished(call_id=call.id, name=call.name, result=result, interrupted=interrupted))
 
 
+def _user_has_spoken(run: Run) -> bool:
+    return any(note.source == "user" for note in run.history.round.notes)
+
+
+def _can_repeat(run: Run, call: Call) -> bool:
+    tool = run.setup.tools.get(call.name)
+    return (
+        is_read_only(run, call) or run.read_only or (tool is not None and tool.resumable and not _user_has_spoken(run))
+    )
+
+
 def _objection(run: Run, call: Call) -> str | None:
     if run.history.round.interrupted:
         return AFTER_INTERRUPTION
-    if any(note.source == "user" for note in run.history.round.notes):
+    if _user_has_spoken(run):
         return AFTER_MESSAGE
     if call.problem:
         return call.problem
     if call.name not in run.setup.tools:
-        return f"There is no tool named {call.name}. The tools are: {', '.join(run.setup.tools) or 'none'}."
+        names = [tool.name for tool in run.history.tools if tool.name in run.setup.tools]
+        return f"There is no tool named {call.name}. The tools are: {', '.join(names) or 'none'}."
     return run.setup.tools[call.name].check(call.input)
 
 

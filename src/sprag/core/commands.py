@@ -66,6 +66,17 @@ def _unwrap(words: list[str], depth: int) -> Iterator[list[str]]:
                 yield from commands(script, depth + 1)
 
 
+def plain_commands(line: str) -> list[str]:
+    """Each command as it is usually written: without its program's folder, or git's options before the verb."""
+    found = []
+    for program, *rest in commands(line):
+        program = PurePath(program).name
+        while program == "git" and rest and rest[0].startswith("-"):
+            rest = rest[2:] if rest[0] in ("-C", "-c", "--git-dir", "--work-tree", "--namespace") else rest[1:]
+        found.append(" ".join([program, *rest]))
+    return found
+
+
 def scripts(line: str) -> list[str]:
     """The files that a line runs as programs, as opposed to those that it works on."""
     return [script for words in commands(line) for script in _scripts(words)]

@@ -41,8 +41,23 @@ class RunStopped(RunError):
     exit_code = 3
 
 
+class BudgetSpent(RunStopped):
+    """`owner` is the run whose budget it is. Its children draw on it too."""
+
+    def __init__(self, reason: str, owner: str) -> None:
+        super().__init__(reason)
+        self.owner = owner
+
+
+class RunWaiting(RunError):
+    """A person must approve a call or answer a question."""
+
+    status = "waiting"
+    exit_code = 4
+
+
 class RunBusy(RunError):
-    """Another process holds the run."""
+    """Another process holds the run, or another run is writing to its workspace."""
 
 
 class NotAnAnswer(RunFailed):

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from sprag.core.errors import Status
+from sprag.core.files import Change
 from sprag.core.messages import Call, Message, Note, Reply, ToolResult, ToolSpec, Usage
 
 _classes: dict[str, type["Event"]] = {}
@@ -68,6 +69,7 @@ class PrefixStarted(Event):
     type: Literal["prefix_started"] = "prefix_started"
     cause: str
     model: str
+    agent: str = ""
     system: str
     tools: tuple[ToolSpec, ...]
     messages: tuple[Annotated[Message, Field(discriminator="role")], ...] | None = None
@@ -79,7 +81,7 @@ class NoteAdded(Event):
 
 
 class ModelCalled(Event):
-    """One step, whether or not it gave a reply. A `cost` of None is unknown."""
+    """One step, whether or not it gave a reply. A `cost` of None is unknown. `child` took it, if not this run."""
 
     type: Literal["model_called"] = "model_called"
     model: str
@@ -88,6 +90,7 @@ class ModelCalled(Event):
     cost: float | None
     seconds: float
     error: str | None = None
+    child: str | None = None
 
 
 class Replied(Event):
@@ -120,6 +123,61 @@ class HookRan(Event):
     output: str = ""
     call_id: str | None = None
     seconds: float = 0.0
+
+
+class CheckpointTaken(Event):
+    """The workspace as a git tree, just before `cause` acts on it. `place` identifies the call."""
+
+    type: Literal["checkpoint_taken"] = "checkpoint_taken"
+    token: str
+    tree: str
+    step: int
+    place: str | None
+    cause: str
+
+
+class FilesChanged(Event):
+    """What has changed since the checkpoint before it."""
+
+    type: Literal["files_changed"] = "files_changed"
+    changes: tuple[Change, ...]
+    step: int
+    place: str | None
+    cause: str
+
+
+class Undone(Event):
+    """The changes after `to_step` are taken back, except at the `kept` paths. With `redo`, the last undo is."""
+
+    type: Literal["undone"] = "undone"
+    to_step: int = 0
+    kept: tuple[str, ...] = ()
+    redo: bool = False
+
+
+class Asked(Event):
+    type: Literal["asked"] = "asked"
+    kind: Literal["approval", "question"]
+    text: str
+    tool: str
+    input: dict[str, Any]
+    place: str
+
+    def describe(self) -> str:
+        if self.kind == "question":
+            return f"The agent asks: {self.text}"
+        arguments = (
+            f"  {name}: {value if isinstance(value, str) else json.dumps(value)}" for name, value in self.input.items()
+        )
+        return "\n".join(
+            [f"{self.tool} needs approval, because {self.text}:", *(text.replace("\n", "\n  | ") for text in arguments)]
+        )
+
+
+class Answered(Event):
+    type: Literal["answered"] = "answered"
+    approved: bool
+    text: str = ""
 
 
 class Retrying(Event):

@@ -1,8 +1,9 @@
 """The views that every run has: its conversation and its summary."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from sprag.core.errors import Status
 from sprag.core.events import (
@@ -17,7 +18,7 @@ from sprag.core.events import (
     RunResumed,
     RunStarted,
 )
-from sprag.core.messages import Call, Message, Note, Reply, Results, ToolResult, ToolSpec, Usage
+from sprag.core.messages import Call, Message, Note, Reply, Results, ToolResult, ToolSpec, Usage, without_reasoning
 
 
 class View:
@@ -34,6 +35,7 @@ class Round:
     """The calls of one reply while they are being answered."""
 
     calls: tuple[Call, ...] = ()
+    seq: int = 0
     started: set[str] = field(default_factory=set)
     results: dict[str, ToolResult] = field(default_factory=dict)
     # Providers want results straight after their calls, so notes wait here until the round closes.
@@ -46,6 +48,7 @@ class History(View):
     """What the next request holds, and what is outstanding."""
 
     model: str = ""
+    agent: str = ""
     system: str = ""
     tools: tuple[ToolSpec, ...] = ()
     messages: list[Message] = field(default_factory=list)
@@ -62,11 +65,22 @@ class History(View):
         last = self.messages[-1]
         return last if isinstance(last, Reply) and not last.calls and last.stop != "paused" else None
 
+    def standing(self) -> dict[str, Note]:
+        """The latest note on each topic."""
+        notes = (message for message in (*self.messages, *self.round.notes) if isinstance(message, Note))
+        return {note.topic: note for note in notes if note.topic}
+
+    def restarted(self, cause: str, messages: Sequence[Message] | None = None, **changes: Any) -> PrefixStarted:
+        """The event that starts a new prefix: like this one but for the changes, and without the old reasoning."""
+        fields = {"model": self.model, "agent": self.agent, "system": self.system, "tools": self.tools} | changes
+        carried = without_reasoning(self.messages if messages is None else messages)
+        return PrefixStarted.model_validate({"cause": cause, "messages": carried, **fields})
+
     def apply(self, event: Event) -> None:
         match event:
             case Replied(reply=reply):
                 self._append(reply)
-                self.round = Round(reply.calls)
+                self.round = Round(reply.calls, event.seq)
             case CallStarted(call=call):
                 self.round.started.add(call.id)
             case CallFinished():
@@ -95,7 +109,7 @@ class History(View):
             self.round = Round()
 
     def _restart(self, event: PrefixStarted) -> None:
-        self.model, self.system, self.tools = event.model, event.system, event.tools
+        self.model, self.agent, self.system, self.tools = event.model, event.agent, event.system, event.tools
         if event.messages is not None:
             self.messages.clear()
             self.call_ids.clear()

@@ -1,14 +1,16 @@
 """The one extension mechanism: a layer wraps the run, a model call or a tool call."""
 
+import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import TypeAdapter
 
 from sprag.core.messages import Call, Reply, Request, ToolResult
 from sprag.core.protocols import Model
 from sprag.core.run import Run
+from sprag.core.schema import tidy_schema
 from sprag.core.tool import Tool
 
 In = TypeVar("In")
@@ -24,6 +26,15 @@ class Setup:
     tools: Mapping[str, Tool]
     layers: tuple["Layer", ...]
     output: TypeAdapter[Any] | None = None
+    name: str = ""
+
+    @property
+    def form(self) -> str:
+        """The instruction that gives the answer's form, if there is an output type."""
+        if self.output is None:
+            return ""
+        schema = json.dumps(tidy_schema(self.output.json_schema()))
+        return f"When you have finished, reply with nothing but JSON that fits this schema: {schema}"
 
     def adding(self, *instructions: str, tools: Iterable[Tool] = ()) -> Self:
         return replace(
@@ -41,6 +52,9 @@ NextTool = Callable[[Run, Call], Awaitable[ToolResult]]
 class Layer:
     """Override any of the three methods. A layer holds settings only: what it must remember is an event."""
 
+    # Whether it also applies to the agents that this one calls or hands off to, whatever their own layers are.
+    inherited: ClassVar[bool] = False
+
     @property
     def name(self) -> str:
         """What `--without` calls it."""
@@ -54,6 +68,11 @@ class Layer:
 
     async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
         return await next(run, call)
+
+
+def owner(run: Run, layer: Layer) -> Run:
+    """The highest run that has this layer: the one that the others inherited it from."""
+    return next((above for above in reversed(run.lineage) if layer in above.setup.layers), run)
 
 
 def stack(

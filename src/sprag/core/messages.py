@@ -37,12 +37,13 @@ class Usage:
 
 @dataclass(frozen=True)
 class Call:
-    """The model's request to run a tool. One with a `problem` never runs."""
+    """The model's request to run a tool. One with a `problem` never runs. Only a person can make one `approved`."""
 
     id: str
     name: str
     input: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
+    approved: bool = False
 
     @classmethod
     def parse(cls, id: str, name: str, arguments: str) -> Self:
@@ -58,14 +59,20 @@ class Call:
 
 @dataclass(frozen=True)
 class ToolResult:
-    """What the model is told about a call. `changed` holds the paths that it changed, relative to the workspace."""
+    """What the model is told about a call.
+
+    `changed` holds the paths that it changed, relative to the workspace. `from_user` holds any words of the user's
+    in the text, so that compaction keeps them.
+    """
 
     text: str
     is_error: bool = False
     changed: tuple[str, ...] = ()
+    from_user: str = ""
 
-    def adding(self, note: str, *, is_error: bool = False) -> Self:
-        return replace(self, text=f"{self.text}\n\n{note}", is_error=self.is_error or is_error)
+    def adding(self, note: str, *, is_error: bool = False, from_user: str = "") -> Self:
+        text = f"{self.text}\n\n{note}"
+        return replace(self, text=text, is_error=self.is_error or is_error, from_user=from_user or self.from_user)
 
 
 class _Encodable:

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Protocol
 
 from sprag.core.events import Event
+from sprag.core.files import Checkpoints
 from sprag.core.history import Summary
 from sprag.core.messages import Reply, Request
 
@@ -18,6 +20,14 @@ class Model(Protocol):
     @property
     def keys(self) -> Sequence[str]:
         """Credentials that must be kept out of the journal."""
+
+    @property
+    def context_window(self) -> int | None:
+        """The window, if the user has set it."""
+
+    @property
+    def cheaper(self) -> "Model | None":
+        """A model from the same source that will do for summaries."""
 
     async def reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         """Return a whole reply or raise `ModelError`."""
@@ -37,8 +47,13 @@ class Journal(Protocol):
 
     def summary(self, run_id: str) -> Summary | None: ...
 
-    def runs(self, *, project: str | None = None, prefix: str = "", limit: int = 20) -> list[Summary]:
+    def runs(
+        self, *, project: str | None = None, prefix: str = "", before: datetime | None = None, limit: int = 20
+    ) -> list[Summary]:
         """Runs that no other run started, the most recently active first."""
+
+    def delete(self, run_id: str) -> None:
+        """Forget a run and its children."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +63,7 @@ class Output:
     exit_code: int | None
     text: str
     notes: tuple[str, ...] = ()
+    errors: str = ""
 
 
 class Workspace(Protocol):
@@ -62,10 +78,21 @@ class Workspace(Protocol):
     @property
     def network(self) -> bool: ...
 
-    def locate(self, path: str, *, write: bool = False) -> Path:
-        """The real path, if the agent may use it so."""
+    @property
+    def outputs(self) -> Path:
+        """A folder outside the workspace that the agent can read but not write."""
 
-    def write(self, path: str, content: bytes) -> Path: ...
+    @property
+    def checkpoints(self) -> Checkpoints: ...
+
+    def locate(self, path: str, *, write: bool = False, approved: bool = False) -> Path:
+        """The real path, if the agent may use it so. Writing a protected file takes approval."""
+
+    def write(self, path: str, content: bytes, *, approved: bool = False) -> Path: ...
+
+    def why_protected(self, path: Path) -> str | None: ...
+
+    def allow_reading(self, folder: Path) -> None: ...
 
     def protect(self, path: Path, reason: str) -> None:
         """Make a path read-only to the agent, whether it exists yet or not."""
@@ -81,4 +108,9 @@ class Workspace(Protocol):
         args: Sequence[str] = (),
         stdin: str = "",
         folder: Path | None = None,
-    ) -> Output: ...
+        env: Mapping[str, str] | None = None,
+        network: bool = False,
+        read_only: bool = False,
+        errors_apart: bool = False,
+    ) -> Output:
+        """Run a line of bash in the sandbox. With `errors_apart`, stderr goes to `errors` and not to `text`."""

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, TypeVar, cast
 from sprag.core.errors import UsageError
 from sprag.core.events import Event, NoteAdded, Notice
 from sprag.core.history import History, Summary, View
-from sprag.core.messages import Note
+from sprag.core.messages import Call, Note
 from sprag.core.protocols import Journal, Workspace
 from sprag.core.text import Secrets, map_strings
 
 if TYPE_CHECKING:
     from sprag.core.layer import Setup
+    from sprag.core.people import Person
 
 V = TypeVar("V", bound=View)
 Listener = Callable[[Event], None]
@@ -23,19 +24,39 @@ class Run:
 
     setup: "Setup"
 
-    def __init__(self, id: str, journal: Journal, owner: int, listener: Listener | None = None) -> None:
+    def __init__(
+        self, id: str, journal: Journal, owner: int, listener: Listener | None = None, parent: "Run | None" = None
+    ) -> None:
         self.id = id
         self.journal = journal
         self.listener = listener
-        self.workspace: Workspace | None = None
-        self.secrets = Secrets()
+        self.parent = parent
+        self.workspace: Workspace | None = parent.workspace if parent else None
+        self.secrets: Secrets = parent.secrets if parent else Secrets()
+        self.checkpointing: bool = parent.checkpointing if parent else False
+        self.read_only = False
+        self.person: Person | None = None
         self.history = History()
         self.summary = Summary(id)
         self._owner = owner
-        self._seq = 0
+        self.seq = 0
         self._views: dict[type[View], View] = {}
         for event in journal.read(id):
             self._fold(event, self.summary.after(event))
+
+    @property
+    def lineage(self) -> list["Run"]:
+        """This run, then its parent, and so on to the top."""
+        return [self, *self.parent.lineage] if self.parent else [self]
+
+    @property
+    def top(self) -> "Run":
+        return self.lineage[-1]
+
+    def place(self, call: Call) -> str:
+        """A name for an unanswered call that no other call of any run has, and that a crash doesn't change."""
+        ids = [asked.id for asked in self.history.round.calls]
+        return f"{self.id}/{self.history.round.seq}.{ids.index(call.id) + 1}"
 
     @property
     def files(self) -> Workspace:
@@ -49,7 +70,7 @@ class Run:
         data = event.model_dump()
         if (scrubbed := map_strings(data, self.secrets.scrub)) != data:
             event = event.model_validate(scrubbed)
-        event = event.model_copy(update={"run": self.id, "seq": self._seq + 1, "time": datetime.now(UTC)})
+        event = event.model_copy(update={"run": self.id, "seq": self.seq + 1, "time": datetime.now(UTC)})
         summary = self.summary.after(event)
         self.journal.append(event, self._owner, summary, durable=durable)
         self._fold(event, summary)
@@ -78,7 +99,7 @@ class Run:
         return self.secrets.mask(text, self.workspace.secrets() if self.workspace else {})
 
     def _fold(self, event: Event, summary: Summary) -> None:
-        self._seq, self.summary = event.seq, summary
+        self.seq, self.summary = event.seq, summary
         self.history.apply(event)
         for view in self._views.values():
             if isinstance(event, view.sees):

@@ -13,6 +13,7 @@ from sprag.core.loop import loop
 from sprag.core.messages import Usage
 from sprag.core.run import Run
 from sprag.core.text import clean
+from sprag.core.watching import settle
 
 MAX_MESSAGE = 4_000_000
 
@@ -47,11 +48,13 @@ def checked_message(text: str) -> str:
 async def carry_out(run: Run, setup: Setup, opening: RunStarted | RunResumed) -> Result:
     """Start or continue a run, and return only if it completes. Asking again for a completed run costs nothing."""
     run.secrets.add(setup.model.keys)
+    # A completed run that has been told something since, such as an undo, has more to do when it is resumed.
+    finished = run.summary.status == "completed" and (isinstance(opening, RunStarted) or run.history.last_word)
     if isinstance(opening, RunStarted) and run.summary.started:
         if run.secrets.scrub(opening.task) != run.summary.task:
             raise UsageError(f"The run {run.id} exists with another task. Choose a new id, or resume it.")
         opening = RunResumed(settings=opening.settings)
-    if run.summary.status == "completed" and isinstance(opening, RunResumed) and opening.message is None:
+    if finished and isinstance(opening, RunResumed) and opening.message is None:
         output = _stored_output(run, setup)
     else:
         run.record(opening)
@@ -67,6 +70,8 @@ async def drive(run: Run, setup: Setup) -> Any:
 
 async def _recording_the_end(run: Run, setup: Setup) -> Any:
     try:
+        if run.workspace and not run.parent:
+            await settle(run)
         output = await drive(run, setup)
         stored = run.setup.output.dump_python(output, mode="json", by_alias=True) if run.setup.output else output
     except (asyncio.CancelledError, KeyboardInterrupt):

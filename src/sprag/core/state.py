@@ -3,8 +3,9 @@
 import fcntl
 import hashlib
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -30,6 +31,16 @@ def private_folder(path: Path) -> Path:
     except OSError as error:
         raise UsageError(f"Can't create {path}: {error.strerror}. Set SPRAG_HOME to a folder you can write.") from None
     return path
+
+
+def remove_folder(folder: Path) -> None:
+    """Delete one of Sprag's own folders, even if a command has made parts of it read-only."""
+    for above, folders, _ in os.walk(folder):
+        for path in (Path(above, name) for name in folders):
+            with suppress(OSError):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def key(name: str | Path) -> str:

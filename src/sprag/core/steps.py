@@ -4,12 +4,13 @@ import re
 import secrets
 import time
 from dataclasses import replace
+from typing import Any
 
 from sprag.core.errors import ModelError
 from sprag.core.events import ModelCalled, PrefixStarted, TextDelta
 from sprag.core.history import History
 from sprag.core.layer import Setup
-from sprag.core.messages import Call, Reply, Request, without_reasoning
+from sprag.core.messages import Call, Reply, Request
 from sprag.core.run import Run
 
 CUT_OFF = (
@@ -19,19 +20,22 @@ CUT_OFF = (
 
 
 def fix_prefix(run: Run, setup: Setup) -> None:
-    """Fix the system prompt and the tool list, once. Only a change of model starts them afresh."""
-    run.setup = setup
+    """Fix the system prompt and the tool list, once. Only a change of model or of agent starts them afresh."""
+    tools = {name: tool for name, tool in setup.tools.items() if not run.read_only or tool.suits_a_reader}
+    run.setup = replace(setup, tools=tools)
     history = run.history
-    if history.model == setup.model.name:
+    if (history.model, history.agent) == (setup.model.name, setup.name):
         return
-    event = PrefixStarted(
-        cause="model" if history.model else "start",
-        model=setup.model.name,
-        system="\n\n".join(part.strip() for part in setup.instructions if part.strip()),
-        tools=tuple(tool.spec for tool in setup.tools.values()),
-        messages=without_reasoning(history.messages) if history.model else None,
-    )
-    run.record(event)
+    fields: dict[str, Any] = {
+        "model": setup.model.name,
+        "agent": setup.name,
+        "system": "\n\n".join(part.strip() for part in (*setup.instructions, setup.form) if part.strip()),
+        "tools": tuple(tool.spec for tool in tools.values() if tool.listed),
+    }
+    if history.model:
+        run.record(history.restarted("model" if history.agent == setup.name else "handoff", **fields))
+    else:
+        run.record(PrefixStarted(cause="start", **fields))
 
 
 async def call_model(run: Run, request: Request) -> Reply:
@@ -52,6 +56,8 @@ async def call_model(run: Run, request: Request) -> Reply:
             error=str(outcome) if isinstance(outcome, ModelError) else None,
         )
         run.record(event)
+        for above in run.lineage[1:]:
+            above.record(event.model_copy(update={"child": run.id}))
 
     try:
         reply = await request.model.reply(request, show)
@@ -71,5 +77,7 @@ def tidy(reply: Reply, history: History) -> Reply:
             call = replace(call, id=f"call_{secrets.token_hex(8)}")
         if reply.stop == "cut_off":
             call = replace(call, input={}, problem=CUT_OFF)
-        calls[call.id] = replace(call, name=re.sub(r"[^\w-]", "_", call.name, flags=re.ASCII)[:64] or "unnamed")
+        calls[call.id] = replace(
+            call, approved=False, name=re.sub(r"[^\w-]", "_", call.name, flags=re.ASCII)[:64] or "unnamed"
+        )
     return replace(reply, calls=tuple(calls.values()))

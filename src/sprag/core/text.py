@@ -2,12 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 MASK = "[secret hidden by Sprag]"
 
-_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|_PWD|CREDENTIALS?|SALT|DSN)S?(_|$)", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|_PWD|CREDENTIALS?|SALT|DSN|AUTHORIZATION)S?(_|$)", re.IGNORECASE
+)
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
 # Settings such as `true`, `production`, `db.internal:5432` or a path also occur in ordinary files.
 _PLAIN = re.compile(r"[A-Za-z ._-]{1,19}|[\d.:]+|[a-z_.-]+:\d+|\.{0,2}/[\w./-]*|\w+://[a-z\d.:-]*[a-z/._-]*\d?/?")
@@ -30,6 +32,10 @@ def clip(text: str, limit: int) -> str:
         return text
     half = limit // 2
     return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters left out ...]\n{text[-half:]}"
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -62,11 +68,16 @@ class Secrets:
     def __init__(self, keys: Iterable[str] = ()) -> None:
         self._all: set[str] = set()
         self._keys: set[str] = set()
-        for name, value in os.environ.items():
-            if _SECRET_NAME.search(name) and not os.path.exists(value):
-                self.add([value])
-            self.add(_URL_PASSWORD.findall(value))
+        self.add_named(os.environ)
         self.add(keys)
+
+    def add_named(self, values: Mapping[str, str]) -> None:
+        found = []
+        for name, value in values.items():
+            if _SECRET_NAME.search(name) and not os.path.exists(value):
+                found.append(value.removeprefix("Bearer "))
+            found += _URL_PASSWORD.findall(value) if "@" in value else []
+        self.add(found)
 
     def add(self, keys: Iterable[str]) -> None:
         self._all |= {key for key in keys if len(key) >= _SHORTEST_SECRET}

@@ -28,13 +28,22 @@ _threads = ThreadPoolExecutor(max_workers=256, thread_name_prefix="sprag-tool")
 
 @dataclass(frozen=True)
 class Tool:
-    """`parse` turns the model's input into keyword arguments, or raises `ValueError`."""
+    """`parse` turns the model's input into keyword arguments, or raises `ValueError`.
+
+    A `resumable` tool keeps its own record, so it is called again after a crash. Calls of an `irreversible` one need
+    approval. One that is not `listed` is left out of the prompt. One that `obeys_read_only` changes nothing when its
+    run is read-only.
+    """
 
     spec: ToolSpec
     function: Function
     parse: Callable[[dict[str, Any]], dict[str, Any]]
-    read_only: bool = False
+    read_only: bool | Callable[[dict[str, Any]], bool] = False
     injected: Mapping[str, type] = field(default_factory=dict)
+    resumable: bool = False
+    irreversible: bool = False
+    listed: bool = True
+    obeys_read_only: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
@@ -45,6 +54,10 @@ class Tool:
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def suits_a_reader(self) -> bool:
+        return self.read_only is True or self.obeys_read_only
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -116,15 +117,27 @@ class SqliteJournal:
         rows = self._query("SELECT summary FROM runs WHERE id = ?", run_id)
         return self._current(rows[0][0]) if rows else None
 
-    def runs(self, *, project: str | None = None, prefix: str = "", limit: int = 20) -> list[Summary]:
-        where, values = "parent IS NULL", []
+    def runs(
+        self, *, project: str | None = None, prefix: str = "", before: datetime | None = None, limit: int = 20
+    ) -> list[Summary]:
+        where, values = "parent IS NULL", list[object]()
         if project is not None:
             where, values = f"{where} AND project = ?", [project]
+        if before:
+            where, values = f"{where} AND active < ?", [*values, before.timestamp()]
         if prefix:
             # The plus sign keeps SQLite on the index of ids.
             where, values = f"+{where} AND id >= ? AND id < ?", [*values, prefix, prefix + "\x7f"]
         rows = self._query(f"SELECT summary FROM runs WHERE {where} ORDER BY active DESC LIMIT ?", *values, limit)
         return [self._current(text) for (text,) in rows]
+
+    def delete(self, run_id: str) -> None:
+        with self._mutex, self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            for table, column in (("events", "run"), ("runs", "id")):
+                # A child's id is its parent's, a slash and more; the digit zero comes straight after the slash.
+                where = f"{column} = ?1 OR ({column} > ?1 || '/' AND {column} < ?1 || '0')"
+                self._db.execute(f"DELETE FROM {table} WHERE {where}", [run_id])
 
     def _current(self, text: str) -> Summary:
         """A run that says it is running, while no process holds it, was killed."""

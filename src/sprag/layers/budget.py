@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from sprag.core.errors import RunStopped, UsageError
+from sprag.core.errors import BudgetSpent, UsageError
 from sprag.core.events import Event, ModelCalled, RunResumed
 from sprag.core.history import View
-from sprag.core.layer import Layer, NextModel
+from sprag.core.layer import Layer, NextModel, owner
 from sprag.core.messages import Reply, Request
 from sprag.core.run import Run
 
@@ -16,6 +16,7 @@ MAX_COST = 5.0
 class _Spending(View):
     sees = (ModelCalled, RunResumed)
     steps = 0
+    under_way = 0
     cost = 0.0
 
     def apply(self, event: Event) -> None:
@@ -28,8 +29,9 @@ class _Spending(View):
 
 @dataclass(frozen=True)
 class Budget(Layer):
-    """The check comes before each step, so the last step can take the cost past the limit."""
+    """One budget covers a run and its children. It is checked before each step, so the last can overshoot."""
 
+    inherited = True
     max_steps: int = MAX_STEPS
     max_cost: float = MAX_COST
 
@@ -38,12 +40,21 @@ class Budget(Layer):
             raise UsageError(f"max_steps and max_cost must be above zero, not {self.max_steps} and {self.max_cost}.")
 
     async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
-        spent = run.view(_Spending)
-        if spent.steps >= self.max_steps:
-            raise RunStopped(f"The limit of {self.max_steps} steps is reached. Resume with a higher --max-steps.")
+        payer = owner(run, self)
+        spent = payer.view(_Spending)
+        if spent.steps + spent.under_way >= self.max_steps:
+            raise BudgetSpent(
+                f"The limit of {self.max_steps} steps is reached. Resume with a higher --max-steps.", payer.id
+            )
         if spent.cost >= self.max_cost:
-            raise RunStopped(f"The cost limit of ${self.max_cost:g} is reached. Resume with a higher --max-cost.")
-        reply = await next(run, request)
+            raise BudgetSpent(
+                f"The cost limit of ${self.max_cost:g} is reached. Resume with a higher --max-cost.", payer.id
+            )
+        spent.under_way += 1
+        try:
+            reply = await next(run, request)
+        finally:
+            spent.under_way -= 1
         if reply.cost is None:
-            run.notify(f"The price of {request.model.name} is unknown, so only the limit on steps applies to it.")
+            run.top.notify(f"The price of {request.model.name} is unknown, so only the limit on steps applies to it.")
         return reply

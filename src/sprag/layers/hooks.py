@@ -7,32 +7,32 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from sprag.core.commands import scripts
+from sprag.core.commits import checking_commits
 from sprag.core.errors import RunStopped, UsageError
 from sprag.core.events import HookRan
-from sprag.core.hook import Hook, HookEvent
-from sprag.core.layer import Layer, NextRun, NextTool, Setup
+from sprag.core.hook import BLOCKED, NOT_FINISHED, Hook, HookEvent, protect_scripts, report
+from sprag.core.layer import Layer, NextRun, NextTool, Setup, owner
 from sprag.core.messages import Call, ToolResult
 from sprag.core.paths import matcher
 from sprag.core.run import Run
-from sprag.core.text import clip
+from sprag.core.text import clip, some
+from sprag.core.watching import changes_by, take_back
 
-FAILED = 'The hook "{name}" failed:\n{output}'
-BROKE = (
-    'The hook "{name}" broke, which counts as failing:\n{output}\n'
-    "To mend it, the user must correct its `run` or raise its `timeout`, or resume with `--without {name}`."
-)
-BLOCKED = "The call did not run. {reports}"
-NOT_FINISHED = "You have not finished. {reports}\nFix the cause, then give your answer again."
+ROLLED_BACK = "So this call's changes were taken back: {paths}"
 
 
 @dataclass(frozen=True)
 class Hooks(Layer):
+    inherited = True
     hooks: Sequence[Hook] = ()
     most_refusals: int = 5
 
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         for hook in self.hooks:
-            _protect_scripts(run, hook)
+            _prepare(run, hook)
+        # A child does only part of the work, so the stop hooks wait for the run that they were set on.
+        if owner(run, self) is not run:
+            return await next(run, setup)
         refusals = 0
         while True:
             output = await next(run, setup)
@@ -42,25 +42,48 @@ class Hooks(Layer):
                 return output
             refusals += 1
             if refusals == self.most_refusals:
-                raise RunStopped(f"A stop hook refused the answer {refusals} times. {clip(_report(failures), 1500)}")
-            run.tell(NOT_FINISHED.format(reports=_report(failures)), source=self.name)
+                raise RunStopped(f"A stop hook refused the answer {refusals} times. {clip(report(failures), 1500)}")
+            run.tell(NOT_FINISHED.format(reports=report(failures)), source=self.name)
 
     async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
         event = HookEvent("before_tool", run.id, call.name, call.input, files=_named_files(run, call))
         if failures := await self._check(run, event, call):
-            return ToolResult(BLOCKED.format(reports=_report(failures)), is_error=True)
-        result = await next(run, call)
-        if any(hook.on in ("after_tool", "after_edit") for hook in self.hooks):
-            event = replace(event, on="after_tool", result=run.mask(result.text), files=result.changed or event.files)
-            failures = await self._check(run, event, call)
-            failures += await self._check(run, replace(event, on="after_edit"), call) if result.changed else []
-        return result.adding(_report(failures), is_error=True) if failures else result
+            return ToolResult(BLOCKED.format(reports=report(failures)), is_error=True)
+
+        async def judge_commit(files: Sequence[str]) -> list[HookRan]:
+            return await self._check(run, replace(event, on="before_commit", files=files), call)
+
+        points = {hook.on for hook in self.hooks}
+        if "before_commit" in points:
+            result = await checking_commits(run, call, next, judge_commit)
+        else:
+            result = await next(run, call)
+        return await self._after(run, call, event, result) if points & {"after_tool", "after_edit"} else result
+
+    async def _after(self, run: Run, call: Call, event: HookEvent, result: ToolResult) -> ToolResult:
+        event = replace(event, on="after_tool", result=run.mask(result.text), files=result.changed or event.files)
+        failures = await self._check(run, event, call)
+        if result.changed:
+            failures += await self._check(run, replace(event, on="after_edit"), call)
+        if not failures:
+            return result
+        result = result.adding(report(failures), is_error=True)
+        if not (
+            result.changed and any(hook.rollback for hook in self.hooks for ran in failures if ran.name == hook.name)
+        ):
+            return result
+        if not run.checkpointing:
+            run.notify("A hook asks for a rollback, which needs the checkpoints layer. The edit stays.")
+            return result
+        paths = await take_back(run, call, changes_by(run, call), "rollback")
+        left = tuple(path for path in result.changed if path not in paths)
+        return replace(result.adding(ROLLED_BACK.format(paths=some(paths))), changed=left)
 
     async def _check(self, run: Run, event: HookEvent, call: Call | None = None) -> list[HookRan]:
         outcomes = []
         for hook in self.hooks:
             if own_event := _as_seen_by(hook, run, event):
-                outcomes.append(await hook.check(run, own_event, call.id if call else None))
+                outcomes.append(await hook.check(run, own_event, call))
         return [ran for ran in outcomes if ran.outcome != "passed"]
 
 
@@ -86,21 +109,10 @@ def _named_files(run: Run, call: Call) -> list[str]:
     return [os.path.relpath(os.path.realpath(run.workspace.root / path), run.workspace.root)]
 
 
-def _protect_scripts(run: Run, hook: Hook) -> None:
-    if run.workspace is None:
-        if isinstance(hook.run, str):
-            raise UsageError(f"The hook {hook.name} is a command, so the agent needs a workspace to run it in.")
-        return
+def _prepare(run: Run, hook: Hook) -> None:
+    if isinstance(hook.run, str) and run.workspace is None:
+        raise UsageError(f"The hook {hook.name} is a command, so the agent needs a workspace to run it in.")
     names = scripts(hook.run) if hook.protects is None and isinstance(hook.run, str) else hook.protects or ()
-    for name in names:
-        # A virtualenv's programs are the project's tools, and the agent may have to install them.
-        if not {".venv", "venv", "node_modules"} & set(name.split("/")):
-            reason = f'the hook "{hook.name}" runs it (the user can lift this with `protects = []` on the hook)'
-            run.workspace.protect((hook.folder or run.workspace.root) / name, reason)
-
-
-def _report(failures: Sequence[HookRan]) -> str:
-    texts = [
-        (FAILED if ran.outcome == "failed" else BROKE).format(name=ran.name, output=ran.output) for ran in failures
-    ]
-    return "\n".join(texts)
+    if run.workspace:
+        who = f'the hook "{hook.name}" (unless the user sets its `protects`)'
+        protect_scripts(run, who, names, hook.folder or run.workspace.root)

@@ -1,19 +1,22 @@
-"""Gives the model the project's AGENTS.md files, from the root down to the workspace."""
+"""Gives the model the project's AGENTS.md files: those down to the workspace at once, deeper ones on arrival."""
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from sprag.core.errors import ToolError
+from sprag.core.commands import commands
+from sprag.core.errors import ToolError, UsageError
 from sprag.core.layer import Layer, NextRun, NextTool, Setup
-from sprag.core.messages import Call, Note, ToolResult
-from sprag.core.paths import child, from_root, read_text
+from sprag.core.messages import Call, ToolResult
+from sprag.core.paths import child, from_root, inside, read_text
 from sprag.core.run import Run
 from sprag.core.text import clean
 
 HEADING = "Instructions from {name}:"
 ENDING = "(End of {name}.)"
+_MOST_PATHS = 200
+_DEPENDENCIES = {"node_modules", "site-packages"}
 CHANGED = "{name} has changed, and this replaces what it said before."
 
 
@@ -31,8 +34,25 @@ class Memory(Layer):
     async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
         result = await next(run, call)
         if run.workspace:
-            _announce(run, _read(run, from_root(run.workspace.project, run.workspace.root)))
+            folders = [*from_root(run.workspace.project, run.workspace.root), *_visited(run, call, result)]
+            try:
+                _announce(run, _read(run, folders))
+            except UsageError as error:
+                run.notify(f"{error} Its instructions were not given to the model.")
         return result
+
+
+def _visited(run: Run, call: Call, result: ToolResult) -> list[Path]:
+    """The folders inside the workspace that a call names or changed, and those above them."""
+    root = run.files.root
+    names = [str(call.input.get("path", "")), *result.changed[:_MOST_PATHS]]
+    if call.name == "run_bash":
+        names += [word for words in commands(str(call.input.get("command"))) for word in words][:_MOST_PATHS]
+    paths = {Path(os.path.normpath(root / name)) for name in names if name and os.path.exists(root / name)}
+    folders = {folder for path in paths for folder in (path, *path.parents) if inside(folder.parent, [root])}
+    return sorted(
+        folder for folder in folders if folder.is_dir() and not _DEPENDENCIES & set(folder.relative_to(root).parts)
+    )
 
 
 def _read(run: Run, folders: Iterable[Path]) -> dict[str, str]:
@@ -48,7 +68,7 @@ def _read(run: Run, folders: Iterable[Path]) -> dict[str, str]:
 def _is_the_projects_own(run: Run, path: Path) -> bool:
     """A cloned project could link its AGENTS.md to a file of credentials."""
     try:
-        if path.is_symlink():
+        if path.resolve() != path:
             run.files.locate(str(path))
     except ToolError:
         run.notify(f"{path} was not read, because it links to a file that the sandbox hides.")
@@ -58,10 +78,9 @@ def _is_the_projects_own(run: Run, path: Path) -> bool:
 
 def _announce(run: Run, files: dict[str, str]) -> None:
     history = run.history
-    notes = (message for message in (*history.messages, *history.round.notes) if isinstance(message, Note))
-    latest = {note.topic: note.text for note in notes if note.topic} if files else {}
+    latest = history.standing() if files else {}
     for name, text in files.items():
-        known = latest[name].endswith(text) if name in latest else text in history.system
+        known = latest[name].text.endswith(text) if name in latest else text in history.system
         if not known:
             seen_before = name in latest or HEADING.format(name=name) in history.system
             run.tell(f"{CHANGED.format(name=name)}\n{text}" if seen_before else text, source="memory", topic=name)

@@ -5,9 +5,9 @@ from asyncio import sleep
 from dataclasses import dataclass
 
 from sprag.core.errors import ModelError
-from sprag.core.events import PrefixStarted, Retrying
+from sprag.core.events import Retrying
 from sprag.core.layer import Layer, NextModel
-from sprag.core.messages import Reply, Request, without_reasoning
+from sprag.core.messages import Reply, Request
 from sprag.core.run import Run
 
 
@@ -45,8 +45,5 @@ def _drop_reasoning(run: Run) -> bool:
     history = run.history
     if not any(isinstance(message, Reply) and message.native for message in history.messages):
         return False
-    messages = without_reasoning(history.messages)
-    run.record(
-        PrefixStarted(cause="retry", model=history.model, system=history.system, tools=history.tools, messages=messages)
-    )
+    run.record(history.restarted("retry"))
     return True

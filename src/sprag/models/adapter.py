@@ -3,10 +3,12 @@
 import asyncio
 import json
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 from sprag.core.errors import ModelError, UsageError
@@ -18,6 +20,7 @@ Json = dict[str, Any]
 
 # A stream that sends only keep-alives is never silent, so a whole reply has a deadline too.
 _LONGEST_REPLY = 3600
+_CHEAPEST = {"claude-": "claude-haiku-5-5", "gpt-6": "gpt-6-luna"}
 
 
 class Assembler(ABC):
@@ -90,6 +93,13 @@ class Adapter(ABC):
         """The server's address, if it is not the provider's own."""
         return str(getattr(self.client, "base_url", "") or os.environ.get(self.url_variable, ""))
 
+    @cached_property
+    def cheaper(self) -> "Adapter | None":
+        for family, model in _CHEAPEST.items():
+            if self.model.startswith(family) and not re.search("haiku|luna", self.model):
+                return type(self)(model, client=self.client, context_window=self.context_window, silence=self.silence)
+        return None
+
     def check(self) -> None:
         """Refuse now what could only fail later."""
         if not (self.client or self.url or os.environ.get(self.key_variable)):
@@ -103,8 +113,9 @@ class Adapter(ABC):
 
     async def reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         assembler = self.assembler(on_text)
+        client = await self.connection()
         try:
-            client, body = await self.connection(), await self.body(request)
+            body = await self.body(request)
             async with asyncio.timeout(_LONGEST_REPLY), aclosing(self.stream(client, body)) as events:
                 async for event in events:
                     assembler.take(event)

@@ -11,11 +11,13 @@ from sprag.core.errors import ModelError, SpragError
 from sprag.core.messages import Note, Request
 from sprag.core.text import Secrets, clip
 from sprag.journal import SqliteJournal
+from sprag.layers.mcp.connection import Connection
 from sprag.project.files import Project
 from sprag.project.loading import Options, connect, sandbox_for
 from sprag.project.probing import try_hook
 from sprag.workspace.boundary import check_workspace
 from sprag.workspace.sandbox import choose_tier
+from sprag.workspace.toolchains import trusted_program
 
 _WEAKER = {
     "landlock": "Install bubblewrap: it also hides .env files, and lets tests use a loopback server.",
@@ -37,6 +39,9 @@ def diagnose(project: Project, options: Options) -> Iterator[Finding]:
         "model": _model,
         "sandbox": _sandbox,
         "hooks": _hooks,
+        "Claude Code hooks": _claude,
+        "MCP": _mcp,
+        "checkpoints": _checkpoints,
         "journal": _journal,
     }
     for subject, check in checks.items():
@@ -50,10 +55,9 @@ def diagnose(project: Project, options: Options) -> Iterator[Finding]:
 
 def _settings(project: Project, options: Options) -> Iterator[Finding]:
     path = project.file("sprag.toml")
-    if not project.trusted:
-        waiting = ", ".join(project.unsafe)
-        yield Finding("settings", "warning", f"These are not in force: {waiting}.", "Review them with `sprag trust`.")
-    else:
+    for warning in project.warnings:
+        yield Finding("settings", "warning", warning, "Review the project's settings, then run `sprag trust`.")
+    if not project.warnings:
         yield Finding("settings", "ok", str(path or "No sprag.toml, so the defaults apply."))
 
 
@@ -81,7 +85,7 @@ def _sandbox(project: Project, options: Options) -> Iterator[Finding]:
 
 
 def _hooks(project: Project, options: Options) -> Iterator[Finding]:
-    if not project.settings.hooks:
+    if not (project.settings.hooks or project.claude.hooks):
         yield Finding("hooks", "warning", "None, so nothing checks the agent's work.", "Add some with `sprag init`.")
     for hook in project.settings.hooks:
         output = try_hook(project, hook)
@@ -94,6 +98,32 @@ def _hooks(project: Project, options: Options) -> Iterator[Finding]:
         else:
             remedy = "The agent will have to fix this too. Fix it first, or list the exit code in `ok`."
             yield Finding(subject, "warning", f"Fails today with exit code {output.exit_code}: {said}", remedy)
+
+
+def _claude(project: Project, options: Options) -> Iterator[Finding]:
+    if hooks := project.claude.hooks:
+        yield Finding("Claude Code hooks", "ok", ", ".join(hook.event for hook in hooks))
+    for problem in project.claude.unsupported:
+        yield Finding("Claude Code hooks", "warning", problem, "If it matters here, write it as a hook in sprag.toml.")
+
+
+def _mcp(project: Project, options: Options) -> Iterator[Finding]:
+    async def try_server(connection: Connection) -> Finding:
+        subject = f"MCP server {connection.server.name}"
+        try:
+            if problem := await connection.open():
+                return Finding(subject, "problem", Secrets().mask(problem, {}), "Correct its entry in .mcp.json.")
+            return Finding(subject, "ok", f"It offers {len(connection.tools)} tools.")
+        finally:
+            await connection.close()
+
+    for server in project.mcp.servers if project.trusted else ():
+        yield asyncio.run(try_server(Connection(server)))
+
+
+def _checkpoints(project: Project, options: Options) -> Iterator[Finding]:
+    if trusted_program("git", project.workspace) is None:
+        yield Finding("checkpoints", "problem", "git is not installed, and undo needs it.", "Install git.")
 
 
 def _journal(project: Project, options: Options) -> Iterator[Finding]:

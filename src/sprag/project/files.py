@@ -7,14 +7,19 @@ from typing import Any, Self
 
 from sprag.core.errors import UsageError
 from sprag.core.paths import child, from_root, project_root
+from sprag.layers.claude_hooks import ClaudeSettings
 from sprag.project import trust
+from sprag.project.mcp_servers import McpFile
 from sprag.project.settings import Settings
 
 
 @dataclass(frozen=True)
 class Project:
+    """With a `checkout`, the agent works in that copy of the root. Settings and trust still come from here."""
+
     root: Path
     workspace: Path
+    checkout: Path | None = None
 
     @classmethod
     def find(cls, workspace: str | Path | None = None) -> Self:
@@ -25,6 +30,10 @@ class Project:
         own, here = cls(project_root(folder), folder), cls(project_root(Path.cwd()), folder)
         return here if here.file("sprag.toml") and not own.file("sprag.toml") else own
 
+    def moved(self, path: Path) -> Path:
+        """Where the agent finds this path."""
+        return self.checkout / path.relative_to(self.root) if self.checkout and path.is_relative_to(self.root) else path
+
     def file(self, name: str) -> Path | None:
         """The nearest file of this name, from the workspace up to the root."""
         found = (child(folder, name) for folder in reversed(from_root(self.root, self.workspace)))
@@ -34,7 +43,7 @@ class Project:
     def hook_folder(self) -> Path:
         """Hooks run where their settings are, so that they mean the same from any subfolder."""
         path = self.file("sprag.toml")
-        return path.parent if path and self.workspace.is_relative_to(path.parent) else self.workspace
+        return self.moved(path.parent if path and self.workspace.is_relative_to(path.parent) else self.workspace)
 
     @cached_property
     def written(self) -> Settings:
@@ -42,8 +51,23 @@ class Project:
         return Settings.load(path) if path else Settings()
 
     @cached_property
+    def mcp(self) -> McpFile:
+        path = self.file(".mcp.json")
+        return McpFile.load(path, self.root) if path else McpFile()
+
+    @cached_property
+    def claude(self) -> ClaudeSettings:
+        return ClaudeSettings.load(self.moved(self.root))
+
+    @cached_property
     def unsafe(self) -> dict[str, Any]:
-        return self.written.unsafe()
+        return self.written.unsafe() | self.mcp.for_trust
+
+    @property
+    def warnings(self) -> list[str]:
+        if self.trusted:
+            return self.mcp.warnings
+        return [f"These are ignored until you accept them with `sprag trust`: {', '.join(self.unsafe)}."]
 
     @property
     def trusted(self) -> bool:

@@ -12,6 +12,7 @@ from sprag.core.errors import UsageError
 from sprag.core.events import RunResumed, RunStarted
 from sprag.core.history import Summary
 from sprag.core.protocols import Journal, Model
+from sprag.layers.approvals import Approvals
 from sprag.project.files import Project
 from sprag.project.settings import HookTable, Settings
 from sprag.workspace import Sandbox
@@ -27,6 +28,7 @@ class Options:
     max_cost: float | None = None
     context_window: int | None = None
     without: Sequence[str] = ()
+    branch: str | None = None
 
     def over(self, other: "Options") -> "Options":
         given = {name: value for name, value in asdict(self).items() if value is not None}
@@ -50,38 +52,58 @@ def load_agent(
     hooks = [table.hook(project.hook_folder) for table in tables]
     layers = default_layers(
         hooks=[hook for hook in hooks if hook.name not in options.without],
+        claude=project.claude.without(options.without),
+        mcp=project.mcp.servers if project.trusted else (),
+        approvals=Approvals(settings.approvals.ask, settings.approvals.allow),
+        summariser=models.connect(settings.summary_model) if settings.summary_model else None,
         descriptions={name: table.description for name, table in settings.tools.items()},
         max_steps=options.max_steps or settings.limits.max_steps,
         max_cost=options.max_cost or settings.limits.max_cost,
     )
     names = [*(layer.name for layer in layers), "sandbox", *(hook.name for hook in hooks)]
+    names += dict.fromkeys(hook.name for hook in project.claude.hooks)
     if unknown := [name for name in options.without if name not in names]:
         raise UsageError(f"--without {unknown[0]}: nothing has that name. There are: {', '.join(names)}.")
     return Agent(
         model or connect(options, settings),
-        workspace=project.workspace,
-        project=project.root,
+        workspace=project.moved(project.workspace),
+        project=project.moved(project.root),
         layers=[layer for layer in layers if layer.name not in options.without],
         sandbox=sandbox_for(settings, options),
-        settings={"options": asdict(options), "hooks": [table.model_dump() for table in tables]},
+        settings={
+            "project": str(project.root),
+            "workspace": str(project.workspace),
+            "options": asdict(options),
+            "hooks": [table.model_dump() for table in tables],
+        },
         **more,
     )
 
 
-def agent_for_run(journal: Journal, run: Summary, options: Options | None = None) -> Agent:
-    """The run's own model, limits and hooks. A hook that the user has mended since takes its new form."""
-    openings = journal.read(run.id, only=[RunStarted, RunResumed])
-    stored = [event.settings for event in openings if isinstance(event, RunStarted | RunResumed) and event.settings]
-    if not stored or run.workspace is None:
-        raise UsageError(f"A Python program started the run {run.id}, with its own tools. Resume it from there.")
-    if not Path(run.workspace).is_dir():
-        raise UsageError(f"The workspace of the run {run.id}, {run.workspace}, is gone.")
-    return load_agent(
-        Project(Path(run.project), Path(run.workspace)),
-        (options or Options()).over(Options(**stored[-1]["options"])),
-        earlier_hooks=[HookTable.model_validate(table) for table in stored[-1]["hooks"]],
-        journal=journal,
-    )
+@dataclass(frozen=True)
+class Stored:
+    """What a run resumes with: its own model, limits and hooks. A hook that has been mended takes its new form."""
+
+    project: Project
+    options: Options
+    hooks: Sequence[HookTable] = ()
+
+    @classmethod
+    def of(cls, journal: Journal, run: Summary, overrides: Options | None = None) -> "Stored":
+        openings = journal.read(run.id, only=[RunStarted, RunResumed])
+        found = [event.settings for event in openings if isinstance(event, RunStarted | RunResumed) and event.settings]
+        if run.parent:
+            raise UsageError(f"{run.id} is a subagent's run. Resume {run.parent}, and it goes on too.")
+        if not found:
+            raise UsageError(f"A Python program started the run {run.id}, with its own tools. Resume it from there.")
+        project = Project(Path(found[-1]["project"]), Path(found[-1]["workspace"]))
+        if not project.workspace.is_dir():
+            raise UsageError(f"The workspace of the run {run.id}, {project.workspace}, is gone.")
+        options = (overrides or Options()).over(Options(**found[-1]["options"]))
+        return cls(project, options, [HookTable.model_validate(table) for table in found[-1]["hooks"]])
+
+    def agent(self, **more: Any) -> Agent:
+        return load_agent(self.project, self.options, earlier_hooks=self.hooks, **more)
 
 
 def _filled(options: Options, settings: Settings, model: Model | None) -> Options:

@@ -14,7 +14,7 @@ from sprag.tools import BUILT_IN
 from sprag.workspace.boundary import TierName
 
 Texts = Annotated[list[Text], OneOrMore]
-_TOOLS = [tool.name for tool in BUILT_IN]
+_TOOLS = [tool.name for tool in BUILT_IN] + ["delegate", "ask_user", "load_skill"]
 
 
 def _valid_globs(globs: list[str]) -> list[str]:
@@ -32,6 +32,7 @@ def _known_tool(name: str) -> str:
 
 
 Globs = Annotated[Texts, AfterValidator(_valid_globs)]
+ModelName = Annotated[str, AfterValidator(lambda name: models.connect(name).name)]
 ToolName = Annotated[str, AfterValidator(_known_tool)]
 
 
@@ -51,9 +52,20 @@ class HookTable(Table):
     ok: Annotated[list[int], OneOrMore] = Field(default=[0], min_length=1)
     timeout: float = Field(default=300, gt=0)
     protects: Texts | None = None
+    rollback: bool = False
+
+    @model_validator(mode="after")
+    def _makes_a_hook(self) -> Self:
+        self.hook(Path())
+        return self
 
     def hook(self, folder: Path) -> Hook:
         return Hook(**self.model_dump(), folder=folder)
+
+
+class ApprovalsTable(Table):
+    ask: Texts = Field(default=[])
+    allow: Texts = Field(default=[])
 
 
 class SandboxTable(Table):
@@ -69,9 +81,11 @@ class ToolTable(Table):
 
 
 class Settings(Table):
-    model: Annotated[str, AfterValidator(lambda name: models.connect(name).name)] | None = None
+    model: ModelName | None = None
+    summary_model: ModelName | None = None
     limits: Limits = Field(default_factory=Limits)
     hooks: list[HookTable] = Field(default=[])
+    approvals: ApprovalsTable = Field(default_factory=ApprovalsTable)
     sandbox: SandboxTable = Field(default_factory=SandboxTable)
     tools: dict[ToolName, ToolTable] = Field(default={})
     request: dict[str, Any] = Field(default={})
@@ -84,9 +98,11 @@ class Settings(Table):
         return self
 
     def unsafe(self) -> dict[str, Any]:
-        """What a cloned project may not set for itself: a wider sandbox, or fields of its own in each request."""
+        """What a cloned project may not set for itself: a wider sandbox, fewer approvals, or its own request fields."""
         found = {"sandbox": self.sandbox.model_dump(exclude_defaults=True), "request": self.request}
+        found["approvals"] = {"allow": self.approvals.allow} if self.approvals.allow else {}
         return {key: value for key, value in found.items() if value}
 
     def made_safe(self) -> Self:
-        return self.model_copy(update={"sandbox": SandboxTable(), "request": {}})
+        approvals = ApprovalsTable(ask=self.approvals.ask)
+        return self.model_copy(update={"sandbox": SandboxTable(), "request": {}, "approvals": approvals})

@@ -1,5 +1,6 @@
 """The tools that read and write files."""
 
+import asyncio
 import difflib
 import os
 from pathlib import Path
@@ -8,13 +9,13 @@ from typing import Annotated
 from pydantic import Field
 
 from sprag.core.errors import ToolError
-from sprag.core.messages import ToolResult
+from sprag.core.messages import Call, ToolResult
 from sprag.core.run import Run
+from sprag.core.sizes import SMALL_RESULT, room_for_a_result
 from sprag.core.text import MASK
 from sprag.core.tool import tool
 from sprag.tools.edits import in_style_of, replace_text
 
-PAGE = 16_000
 LONGEST_LINE = 4_000
 LARGEST_EDIT = 50_000_000
 
@@ -22,14 +23,20 @@ Positive = Annotated[int, Field(ge=1)]
 
 
 @tool(read_only=True)
-def read_file(run: Run, path: str, offset: Annotated[int, Field(ge=0)] = 1, limit: Positive = 2000) -> str:
+async def read_file(run: Run, path: str, offset: Annotated[int, Field(ge=0)] = 1, limit: Positive = 2000) -> str:
     """Read a text file.
 
     Args:
         offset: The first line, counted from 1.
         limit: How many lines.
     """
-    real = _existing(run, path, write=False)
+    real = _existing(run.files.locate(path), path)
+    room = await room_for_a_result(run) if real.stat().st_size > SMALL_RESULT else SMALL_RESULT
+    return await asyncio.to_thread(_page, run, real, path, offset, limit, room - 100)
+
+
+def _page(run: Run, real: Path, path: str, offset: int, limit: int, room: int) -> str:
+    longest = min(LONGEST_LINE, room // 2)
     lines: list[str] = []
     size = number = 0
     with real.open(encoding="utf-8-sig", errors="replace") as file:
@@ -42,10 +49,10 @@ def read_file(run: Run, path: str, offset: Annotated[int, Field(ge=0)] = 1, limi
                 rest = file.readline(1 << 20)
             if number < offset:
                 continue
-            if len(lines) == limit or size > PAGE:
+            if len(line) > longest:
+                line = f"{run.mask(line)[:longest]}[... the line goes on; see the rest with run_bash]\n"
+            if len(lines) == limit or size + len(line) > room:
                 return f"{''.join(lines)}[The file goes on. Read again with offset={number}.]"
-            if len(line) > LONGEST_LINE:
-                line = f"{run.mask(line)[:LONGEST_LINE]}[... the line goes on; see the rest with run_bash]\n"
             lines.append(line)
             size += len(line)
     if not lines and number:
@@ -54,29 +61,28 @@ def read_file(run: Run, path: str, offset: Annotated[int, Field(ge=0)] = 1, limi
 
 
 @tool
-def write_file(run: Run, path: str, content: str) -> ToolResult:
+def write_file(run: Run, call: Call, path: str, content: str) -> ToolResult:
     """Create a file with this content, or replace all of one. Missing folders are created."""
-    real = run.files.locate(path, write=True)
+    real = run.files.locate(path, write=True, approved=call.approved)
     before = _text(real, path) if real.is_file() else None
-    _save(run, path, before or "", in_style_of(before, content) if before else content)
+    _save(run, call, path, before or "", in_style_of(before, content) if before else content)
     done = "Created" if before is None else "Replaced"
     return ToolResult(f"{done} {path} ({len(content.splitlines())} lines).", changed=_changed(run, real))
 
 
 @tool
-def edit_file(run: Run, path: str, old: str, new: str, replace_all: bool = False) -> ToolResult:
+def edit_file(run: Run, call: Call, path: str, old: str, new: str, replace_all: bool = False) -> ToolResult:
     """Replace exact text in a file. `old` must occur once, unless `replace_all` is true."""
-    real = _existing(run, path, write=True)
+    real = _existing(run.files.locate(path, write=True, approved=call.approved), path)
     before = _text(real, path)
     if "\0" in before:
         raise ToolError(f"{path} is a binary or UTF-16 file. Change it with run_bash.")
     after, lines = replace_text(before, old, new, everywhere=replace_all)
-    _save(run, path, before, after)
+    _save(run, call, path, before, after)
     return ToolResult(f"Edited {path} at {lines}.", changed=_changed(run, real))
 
 
-def _existing(run: Run, path: str, *, write: bool) -> Path:
-    real = run.files.locate(path, write=write)
+def _existing(real: Path, path: str) -> Path:
     if real.is_dir():
         raise ToolError(f"{path} is a folder. It holds: {', '.join(sorted(os.listdir(real))[:100]) or 'nothing'}.")
     if not real.exists():
@@ -94,10 +100,10 @@ def _text(real: Path, path: str) -> str:
     return real.read_bytes().decode(errors="surrogateescape")
 
 
-def _save(run: Run, path: str, before: str, after: str) -> None:
+def _save(run: Run, call: Call, path: str, before: str, after: str) -> None:
     if after.count(MASK) > before.count(MASK):
         raise ToolError(f"{MASK} stands for a value that you can't see. Use edit_file on the text around it.")
-    run.files.write(path, after.encode(errors="surrogateescape"))
+    run.files.write(path, after.encode(errors="surrogateescape"), approved=call.approved)
 
 
 def _changed(run: Run, real: Path) -> tuple[str, ...]:

@@ -1,31 +1,34 @@
 """The tool that runs commands."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
 
 from sprag.core.errors import ToolError
-from sprag.core.messages import ToolResult
+from sprag.core.messages import Call, ToolResult
 from sprag.core.run import Run
-from sprag.core.tool import tool
+from sprag.core.tool import Tool
 
 
-@tool
-async def run_bash(
-    run: Run, command: str, timeout: Annotated[float, Field(gt=0, le=3600)] = 120, network: bool = False
+async def _run_bash(
+    run: Run, call: Call, command: str, timeout: Annotated[float, Field(gt=0, le=3600)] = 120, network: bool = False
 ) -> ToolResult:
     """Run a bash command in the workspace and get its output and exit code. Use it to list, search, move and run files.
     Each call is a new shell with no input, and background processes end with it.
 
     Args:
         timeout: In seconds.
-        network: True only if the command needs the internet.
+        network: True only if the command needs the internet. The user must approve it.
     """
     workspace = run.files
-    if network and not workspace.network:
+    if network and not (workspace.network or call.approved):
         raise ToolError("The command did not run, because the sandbox has no network. Call again without `network`.")
-    output = await workspace.run(command, timeout=timeout)
+    output = await workspace.run(command, timeout=timeout, network=network, read_only=run.read_only)
     lines = [output.text.removesuffix("\n") if output.text.strip() else "(The command printed nothing.)"]
     if output.exit_code is not None:
         lines.append(f"[exit code {output.exit_code}]")
     return ToolResult("\n".join([*lines, *output.notes]), is_error=output.exit_code != 0)
+
+
+run_bash = replace(Tool.from_function(_run_bash, name="run_bash"), obeys_read_only=True)

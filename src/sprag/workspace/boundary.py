@@ -14,7 +14,7 @@ from sprag.workspace.repository import Repository, steering_files_of_nested
 
 TierName = Literal["auto", "bubblewrap", "landlock", "sandbox-exec", "off"]
 
-HARNESS_FILES = ("sprag.toml", ".sprag", "AGENTS.md", "CLAUDE.md", ".mcp.json", ".claude")
+HARNESS_FILES = ("sprag.toml", ".sprag", "AGENTS.md", "CLAUDE.md", ".mcp.json", ".claude", ".agents")
 SECRET_GLOBS: tuple[str, ...] = (".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc", ".git-credentials")
 SECRET_GLOBS += tuple(
     f"!{glob}" for word in ("example", "sample", "template", "dist") for glob in (f".env*.{word}", f"{word}.env")
@@ -75,7 +75,8 @@ class Boundary:
             *_folders(sandbox.read, project),
             outputs,
         ]
-        self._own = [*private, outputs]
+        self.private = list(private)
+        self._own = [root, *private, outputs]
         self._near = from_root(project, root)
         self._secrets: set[Path] = set()
         self._harness = [root / name for name in HARNESS_FILES] + self.repository.steering_files()

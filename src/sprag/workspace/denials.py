@@ -1,5 +1,6 @@
 """Telling the model when the sandbox caused a failure, so that it doesn't hunt for a bug that isn't there."""
 
+import os
 import re
 from pathlib import Path
 
@@ -16,16 +17,22 @@ _OFFLINE = (
 )
 _SOCKETS = r"socket|listen|connect|bind|urlopen|/dev/tcp|/dev/udp"
 _MISSING = re.compile(
-    r"(/[^\s:'\"]+)['\"]?: (?:No such file|Directory nonexistent)|No such file or directory: '(/[^']+)'"
+    r"(?<![\w.])(/[^\s:'\"]+)['\"]?: (?:\[Errno 2\] )?(?:No such file|Directory nonexistent)"
+    r"|No such file or directory: '(/[^']+)'"
 )
 
+DENIED = (
+    "The sandbox may have caused this. Commands can write only in {places}. "
+    "The user's other files and secrets are hidden, and the harness's own files are read-only."
+)
+OUTSIDE = "{path} is outside the sandbox. Commands start in the workspace, so use a relative path, such as {name}."
 NO_NETWORK = "The sandbox has no network. If the command needs it, call again with network=true."
 NO_LOOPBACK = (
     "Under Landlock even a loopback server counts as network. Installing bubblewrap cures that: tell the user."
 )
 
 
-def explain_denials(output: Output, tier: Tier, policy: Policy, home: Path) -> list[str]:
+def explain_denials(output: Output, tier: Tier, policy: Policy, root: Path, home: Path) -> list[str]:
     text = output.text[:5000] + output.text[5000:][-5000:]
     # A shell line can succeed as a whole although one of its commands was refused.
     if tier.name == "off" or (output.exit_code == 0 and not re.search(rf"^\w+: .*({_DENIED}|{_OFFLINE})", text, re.M)):
@@ -38,9 +45,6 @@ def explain_denials(output: Output, tier: Tier, policy: Policy, home: Path) -> l
     unseen = [
         path for path in missing if inside(path, [home]) or not inside(path, [*policy.writable, *policy.readable])
     ]
-    if denied or unseen:
-        return [
-            f"The sandbox may have caused this. Commands can write only in {policy.folder} and $TMPDIR. "
-            "The user's other files and secrets are hidden, and the harness's own files are read-only."
-        ]
-    return []
+    if denied or any(inside(path, [home]) or os.path.lexists(path) for path in unseen):
+        return [DENIED.format(places=f"{root} and $TMPDIR" if root in policy.writable else "$TMPDIR")]
+    return [OUTSIDE.format(path=unseen[0], name=unseen[0].name)] if unseen else []

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,13 +17,14 @@ from dotenv.parser import parse_stream
 from sprag.core import state
 from sprag.core.errors import ToolError
 from sprag.core.paths import inside
+from sprag.core.processes import script
 from sprag.core.protocols import Output
 from sprag.workspace import protect
 from sprag.workspace.boundary import Boundary, Policy, Sandbox, check_workspace
+from sprag.workspace.checkpoints import CheckpointStore
 from sprag.workspace.denials import explain_denials
 from sprag.workspace.environment import environment, furnish_home
 from sprag.workspace.sandbox import Tier, choose_tier
-from sprag.workspace.sandbox.launch import script
 from sprag.workspace.shell import supervised
 from sprag.workspace.toolchains import trusted_program
 
@@ -36,20 +37,16 @@ _READ_AND_RUN = 'IFS= read -r -d "" -u {0} SPRAG_COMMAND; exec {0}<&-; eval "$SP
 def open_workspace(root: Path, project: Path, sandbox: Sandbox, run_id: str) -> Iterator["LocalWorkspace"]:
     check_workspace(root)
     scratch = state.private_folder(state.home() / "scratch") / state.key(run_id)
-    _remove(scratch)
+    state.remove_folder(scratch)
     try:
-        yield LocalWorkspace(root, project, sandbox, run_id, scratch)
+        workspace = LocalWorkspace(root, project, sandbox, run_id, scratch)
+        with closing(workspace.checkpoints):
+            yield workspace
     finally:
-        _remove(scratch)
+        state.remove_folder(scratch)
         with suppress(OSError):
             (state.run_folder(run_id) / "outputs").rmdir()
             state.run_folder(run_id).rmdir()
-
-
-def _remove(folder: Path) -> None:
-    if folder.exists():
-        # Unlike rmtree, this also gets past folders that a command made read-only.
-        tempfile.TemporaryDirectory._rmtree(str(folder), ignore_errors=True)  # type: ignore[attr-defined]
 
 
 class LocalWorkspace:
@@ -63,9 +60,10 @@ class LocalWorkspace:
         self._displaced = kept / "displaced"
         self._home = state.private_folder(scratch / "home")
         self._temporary = state.private_folder(scratch / "tmp")
-        self._manifest = state.private_folder(scratch / "protected") / "manifest.json"
+        self._protected = state.private_folder(scratch / "protected")
         self._caches = state.private_folder(state.home() / "workspaces" / state.key(root) / "caches")
         self.boundary = Boundary(root, project, sandbox, [self._home, self._temporary, self._caches], self.outputs)
+        self.checkpoints = CheckpointStore(root, run_id, self.boundary.repository)
         self._secrets: dict[str, str] = {}
         self._secrets_read: set[tuple[Path, int]] = set()
         self.secrets()
@@ -73,6 +71,10 @@ class LocalWorkspace:
     @cached_property
     def tier(self) -> Tier:
         return choose_tier(self.sandbox.tier, self.root)
+
+    @cached_property
+    def _bash(self) -> str:
+        return trusted_program("bash", self.root) or "/bin/bash"
 
     @cached_property
     def _environment(self) -> dict[str, str]:
@@ -92,15 +94,21 @@ class LocalWorkspace:
                     self._secrets |= {bound.value: bound.key for bound in bindings if bound.key and bound.value}
         return self._secrets
 
-    def locate(self, path: str, *, write: bool = False) -> Path:
+    def why_protected(self, path: Path) -> str | None:
+        return self.boundary.why_protected(path)
+
+    def allow_reading(self, folder: Path) -> None:
+        self.boundary.readable.append(folder)
+
+    def locate(self, path: str, *, write: bool = False, approved: bool = False) -> Path:
         real = self.boundary.locate(path, write=write)
-        if write and (reason := self.boundary.why_protected(real)):
+        if write and not approved and (reason := self.why_protected(real)):
             raise ToolError(f"{path} is read-only to you, because {reason}. Tell the user if it must change.")
         return real
 
-    def write(self, path: str, content: bytes) -> Path:
+    def write(self, path: str, content: bytes, *, approved: bool = False) -> Path:
         """Replace the file in one step, so that a crash leaves the old one or the new one."""
-        real = self.locate(path, write=True)
+        real = self.locate(path, write=True, approved=approved)
         if real.exists() and not (real.is_file() and os.access(real, os.W_OK)):
             raise ToolError(f"{path} is {'read-only' if real.is_file() else 'not a regular file'}.")
         real.parent.mkdir(parents=True, exist_ok=True)
@@ -125,43 +133,50 @@ class LocalWorkspace:
         args: Sequence[str] = (),
         stdin: str = "",
         folder: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        network: bool = False,
+        read_only: bool = False,
+        errors_apart: bool = False,
     ) -> Output:
         if "\0" in command:
             raise ToolError("The command holds a NUL character, which no shell can take.")
-        policy = self._policy(folder or self.root)
-        unenforced = self.tier.cannot_protect(policy)
-        protect.remember(self._manifest, unenforced, list(policy.writable), self._displaced)
+        policy = self._policy(folder or self.root, network=network, read_only=read_only)
+        # Read-only commands run side by side, and have nothing to put back.
+        manifest = self._protected / ("nothing.json" if read_only else "manifest.json")
+        protect.remember(manifest, self.tier.cannot_protect(policy), list(policy.writable), self._displaced)
         with ExitStack() as files:
             source = files.enter_context(self._holding(command)).fileno()
-            bash = trusted_program("bash", self.root) or "/bin/bash"
-            launch = files.enter_context(
-                self.tier.wrap([bash, "-c", _READ_AND_RUN.format(source), "bash", *args], policy)
-            )
-            launch = replace(launch, descriptors=[*launch.descriptors, source])
-            feed = files.enter_context(self._holding(stdin)) if stdin else None
-            if_orphaned = [*_PUT_BACK, str(self._manifest)]
-            async with supervised(launch, policy.folder, self._environment, feed, if_orphaned) as running:
+            argv = [self._bash, "-c", _READ_AND_RUN.format(source), "bash", *args]
+            launch = files.enter_context(self.tier.wrap(argv, policy))
+            async with supervised(
+                replace(launch, descriptors=[*launch.descriptors, source]),
+                policy.folder,
+                {**self._environment, **(env or {})},
+                stdin=files.enter_context(self._holding(stdin)) if stdin else None,
+                if_orphaned=[*_PUT_BACK, str(manifest)],
+                errors_apart=errors_apart,
+            ) as running:
                 try:
                     output = await running.finish(timeout)
                 finally:
-                    undone = protect.put_back(self._manifest)
-        notes = [*output.notes, *explain_denials(output, self.tier, replace(policy, folder=self.root), self._home)]
+                    undone = protect.put_back(manifest)
+        notes = [*output.notes, *explain_denials(output, self.tier, policy, self.root, self._home)]
         if undone:
             names = ", ".join(os.path.relpath(path, self.root) for path in undone)
             notes.append(f"The sandbox put back {names}: read-only to you. The changed copy is in {self._displaced}.")
         return replace(output, notes=tuple(notes))
 
-    def _policy(self, folder: Path) -> Policy:
+    def _policy(self, folder: Path, *, network: bool, read_only: bool) -> Policy:
         boundary = self.boundary
-        folder = folder if inside(folder, [*boundary.writable, *boundary.readable]) else self.root
+        everything = [*boundary.writable, *boundary.readable]
         return Policy(
-            boundary.writable,
-            boundary.readable,
-            boundary.hidden(),
-            boundary.protected(),
-            self._temporary,
-            folder,
-            self.network,
+            writable=boundary.private if read_only else boundary.writable,
+            readable=everything if read_only else boundary.readable,
+            hidden=boundary.hidden(),
+            protected=[] if read_only else boundary.protected(),
+            temporary=self._temporary,
+            folder=folder if inside(folder, everything) else self.root,
+            network=self.network or network,
         )
 
     @contextmanager

@@ -8,12 +8,12 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import IO
 
+from sprag.core.processes import SUPERVISOR
 from sprag.core.protocols import Output
-from sprag.workspace.sandbox.launch import Launch, script
+from sprag.workspace.sandbox.launch import Launch
 
 KEPT_OUTPUT = 8_000_000
 MAX_OUTPUT = 256_000_000
-_SUPERVISOR = script(Path(__file__).with_name("supervisor.py"))
 
 
 class _Capture:
@@ -38,19 +38,25 @@ class _Capture:
 
 @asynccontextmanager
 async def supervised(
-    launch: Launch, folder: Path, environment: Mapping[str, str], stdin: IO[bytes] | None, if_orphaned: Sequence[str]
+    launch: Launch,
+    folder: Path,
+    environment: Mapping[str, str],
+    stdin: IO[bytes] | None,
+    if_orphaned: Sequence[str],
+    *,
+    errors_apart: bool,
 ) -> AsyncIterator["Command"]:
     """Start a command. If this process dies inside the block, the supervisor ends it and runs `if_orphaned`."""
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *[*_SUPERVISOR, str(theirs.fileno()), str(len(if_orphaned)), *if_orphaned, *launch.argv],
+                *[*SUPERVISOR, str(theirs.fileno()), str(len(if_orphaned)), *if_orphaned, *launch.argv],
                 cwd=folder,
                 env=environment,
                 stdin=stdin or subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
+                stderr=subprocess.PIPE if errors_apart else subprocess.STDOUT,
                 pass_fds=[theirs.fileno(), *launch.descriptors],
                 start_new_session=True,
             )
@@ -77,20 +83,23 @@ class Command:
 
     async def finish(self, timeout: float) -> Output:
         """Wait for the shell to exit. However this ends, none of the command's processes is left."""
-        assert self._process.stdout
-        capture = _Capture()
-        reading = asyncio.create_task(capture.read(self._process.stdout))
+        out, errors = _Capture(), _Capture()
+        pipes = ((out, self._process.stdout), (errors, self._process.stderr))
+        reading = [asyncio.create_task(capture.read(pipe)) for capture, pipe in pipes if pipe]
         try:
-            await asyncio.wait([reading], timeout=timeout)
-            timed_out, flooded = not reading.done(), capture.size >= MAX_OUTPUT
+            done, _ = await asyncio.wait(reading, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         finally:
             self.say(b"s")
             status = await asyncio.get_running_loop().sock_recv(self._line, 16)
-            await asyncio.wait([reading], timeout=1)
-            reading.cancel()
-            await asyncio.wait([reading])
-        if timed_out:
-            return Output(None, capture.text(), (f"The command timed out after {timeout:g} s and was ended.",))
-        if flooded:
-            return Output(None, capture.text(), (f"The command was ended for printing over {MAX_OUTPUT:,} bytes.",))
-        return Output(int(status) if status else 137, capture.text())
+            await asyncio.wait(reading, timeout=1)
+            for task in reading:
+                task.cancel()
+            await asyncio.wait(reading)
+        if done and max(out.size, errors.size) < MAX_OUTPUT:
+            return Output(int(status) if status else 137, out.text(), (), errors.text())
+        why = (
+            f"was ended for printing over {MAX_OUTPUT:,} bytes"
+            if done
+            else f"timed out after {timeout:g} s and was ended"
+        )
+        return Output(None, out.text(), (f"The command {why}.",), errors.text())

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sprag.core.paths import inside
+from sprag.core.processes import PYTHON
 
 _SYSTEM = (
     "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /sys /nix /snap /var/lib/dpkg /var/cache/fontconfig "
@@ -23,10 +24,7 @@ _BESIDE_BIN = (
     "bin lib lib64 libexec include pyvenv.cfg versions version installs plugins pyenv.d rbenv.d envs ssl conda-meta "
     "pkg src go.env VERSION conf jmods release"
 )
-_IN_HOME = ".rustup .local/share/uv/python .tool-versions"
-
-# The interpreter behind Sprag's virtualenv. It starts the commands, and needs nothing but its standard library.
-PYTHON = Path(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))
+_IN_HOME = ".local/share/uv/python .tool-versions"
 
 
 def system_folders() -> list[Path]:
@@ -62,7 +60,7 @@ def toolchain_folders(project: Path, workspace: Path) -> list[Path]:
     for folder in [*search_path(project), *venvs]:
         if not inside(folder, system):
             bins.update(_linked_bins(folder))
-    found = [home / name for name in _IN_HOME.split()]
+    found = [home / name for name in _IN_HOME.split()] + [Path(os.environ.get("RUSTUP_HOME") or home / ".rustup")]
     for folder in sorted(bins):
         found.append(folder)
         if folder.name in ("bin", "shims") and not home.is_relative_to(folder.parent):

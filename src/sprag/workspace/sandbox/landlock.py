@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sprag.core.paths import inside
+from sprag.core.processes import script
 from sprag.workspace.boundary import Policy
-from sprag.workspace.sandbox.launch import Launch, Tier, script
+from sprag.workspace.sandbox.launch import Launch, Tier
 from sprag.workspace.sandbox.seccomp import seccomp_filter
 
 if TYPE_CHECKING:

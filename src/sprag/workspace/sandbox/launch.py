@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sprag.workspace.boundary import Policy
-from sprag.workspace.toolchains import PYTHON
 
 
 @dataclass(frozen=True)
@@ -28,8 +27,3 @@ class Tier:
     def cannot_protect(self, policy: Policy) -> list[Path]:
         """The protected paths that must be checked after the command, and put back."""
         return list(policy.protected)
-
-
-def script(path: Path) -> list[str]:
-    """The command for one of our helper programs. Its source is read now, before the agent could edit it."""
-    return [str(PYTHON), "-I", "-S", "-c", path.read_text(encoding="utf-8")]

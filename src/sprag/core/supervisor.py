@@ -1,7 +1,7 @@
 """Runs one command, and ends every process that it started when it exits, or Sprag asks, or Sprag dies.
 
-A program of its own, on the standard library alone. Arguments: the descriptor of a socket to Sprag; a count; that
-many words of a command to run if Sprag dies; the command.
+A program of its own, on the standard library alone. Arguments: the descriptor of a socket to Sprag (or -1, to watch
+the parent process instead); a count; that many words of a command to run if Sprag dies; the command.
 """
 
 import ctypes
@@ -45,14 +45,15 @@ def end_all(shell: int) -> None:
         return
 
 
-def wait(shell: int, line: int, wakeup: int) -> int:
+def wait(shell: int, line: int, wakeup: int, parent: int) -> int:
     """The shell's exit code, or that of a kill if Sprag speaks or dies first."""
     while True:
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid == shell:
             code = os.waitstatus_to_exitcode(status)
             return code if code >= 0 else 128 - code
-        if pid == 0 and (line in select.select([line, wakeup], [], [])[0] or signal.SIGTERM in os.read(wakeup, 512)):
+        ready = [] if pid else select.select([wakeup, line] if line >= 0 else [wakeup], [], [], 0.2)[0]
+        if line in ready or os.getppid() != parent or (ready and signal.SIGTERM in os.read(wakeup, 512)):
             return 137
 
 
@@ -70,7 +71,9 @@ def dismissed(line: int, code: int) -> bool:
 def main() -> None:
     line, count = int(sys.argv[1]), int(sys.argv[2])
     if_orphaned, command = sys.argv[3 : 3 + count], sys.argv[3 + count :]
-    os.set_inheritable(line, False)
+    parent = os.getppid()
+    if line >= 0:
+        os.set_inheritable(line, False)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     wakeup, alarm = os.pipe()
@@ -80,7 +83,7 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
 
     shell = os.posix_spawn(command[0], command, os.environ, setpgroup=0, setsigdef=[signal.SIGPIPE, signal.SIGXFSZ])
-    code = wait(shell, line, wakeup)
+    code = wait(shell, line, wakeup, parent)
     end_all(shell)
     for descriptor in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

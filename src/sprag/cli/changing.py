@@ -1,0 +1,116 @@
+"""The commands for what runs have changed on disk."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from sprag.cli import options
+from sprag.cli.terminal import confirm, print_json, say, show_diff
+
+if TYPE_CHECKING:
+    from sprag.undo import Outcome
+
+
+@click.command()
+@options.run_name
+@click.option("--since", type=click.IntRange(min=0), default=0, metavar="STEP", help="Only changes after this step.")
+@options.as_json
+def diff(run_name: str, since: int, as_json: bool) -> None:
+    """Print what a run has changed, less what has been undone."""
+    import asyncio
+
+    from sprag.cli.session import find_run
+    from sprag.core.files import merged
+    from sprag.core.watching import settle
+    from sprag.diffs import diffs
+    from sprag.journal import SqliteJournal
+    from sprag.undo import Ledger, visit
+
+    journal = SqliteJournal()
+    found = find_run(journal, run_name)
+    if found.status == "interrupted":
+        with visit(journal, found) as run:
+            asyncio.run(settle(run))
+    files = list(diffs(Path(found.workspace or "."), merged(Ledger.read(journal, found.id).since(since))))
+    if as_json:
+        print_json({"files": files})
+    elif not files:
+        say(f"The run {found.id} has no changes on record.", err=True)
+    elif sys.stdout.isatty():
+        show_diff("".join(file.diff for file in files))
+    else:
+        sys.stdout.write("".join(file.diff for file in files))
+
+
+@click.command()
+@options.run_name
+@click.option(
+    "--to",
+    "step",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="STEP",
+    help="Keep the changes up to and including this step.",
+)
+@click.option("--keep", multiple=True, metavar="PATH", help="Leave this file or folder as it is.")
+@click.option("--redo", is_flag=True, help="Take back the last undo.")
+@options.as_json
+def undo(run_name: str, step: int, keep: tuple[str, ...], redo: bool, as_json: bool) -> None:
+    """Take back a run's changes to files. Your own changes, and commits, stay."""
+    import asyncio
+
+    from sprag import undo
+    from sprag.cli.session import find_run
+    from sprag.journal import SqliteJournal
+
+    journal = SqliteJournal()
+    found = find_run(journal, run_name)
+    if step > found.steps or (redo and (step or keep)):
+        raise click.UsageError("--redo takes no --to or --keep." if redo else f"The run has only {found.steps} steps.")
+    with undo.visit(journal, found) as run:
+        kept = [os.path.relpath(run.files.root / path, run.files.root) for path in keep]
+        outcome = asyncio.run(undo.redo(run) if redo else undo.undo(run, to_step=step, keep=kept))
+    if as_json:
+        print_json(outcome)
+    else:
+        report(outcome, "" if redo else f"To take this back: sprag undo {found.id} --redo")
+
+
+def report(outcome: "Outcome", hint: str) -> None:
+    for path in outcome.restored:
+        say(f"restored {path}")
+    for path in outcome.left:
+        say(f"left as it is, since checkpoints hold no copy: {path}", fg="yellow")
+    if hint or not outcome.restored:
+        say(hint if outcome.restored else "There is nothing to undo.", dim=True)
+
+
+@click.command()
+@click.option("--older-than", "days", type=click.FloatRange(0, 36500), default=30, show_default=True, metavar="DAYS")
+@click.option("--transcripts", is_flag=True, help="Delete the runs from the journal too.")
+@click.option("--yes", is_flag=True, help="Don't ask.")
+@options.as_json
+def prune(days: float, transcripts: bool, yes: bool, as_json: bool) -> None:
+    """Delete the checkpoints and offloaded output of old runs, in every project. They can then not be undone."""
+    from datetime import UTC, datetime, timedelta
+
+    from sprag.journal import SqliteJournal
+    from sprag.prune import disk_use, old_runs, prune
+
+    journal = SqliteJournal()
+    runs = old_runs(journal, datetime.now(UTC) - timedelta(days=days))
+    if runs:
+        confirm(f"Prune {len(runs)} runs{', transcripts included' * transcripts}?", yes=yes)
+    before = disk_use()
+    left = prune(journal, runs, transcripts=transcripts)
+    freed = max(0, before - disk_use())
+    if as_json:
+        print_json({"runs": [run.id for run in runs], "bytes_freed": freed, "left": left})
+    else:
+        say("\n".join([f"{len(runs)} runs are older than {days:g} days. Freed {freed / 1e6:.1f} MB.", *left]))
+
+
+COMMANDS = [diff, undo, prune]

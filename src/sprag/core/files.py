@@ -1,0 +1,89 @@
+"""How a path in the workspace changed, and the store that can put it back."""
+
+import os
+import stat
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+from sprag.core.text import valid
+
+LARGEST_COPY = 20_000_000
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file, link or folder. `blob` names its content; what was too big to copy has a `skipped` stamp instead."""
+
+    mode: int
+    blob: str = ""
+    skipped: str = ""
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode) and bool(self.blob)
+
+
+@dataclass(frozen=True)
+class Change:
+    """`path` is relative to the workspace. If it isn't valid Unicode, `raw` has its bytes in hex."""
+
+    path: str
+    before: Entry | None
+    after: Entry | None
+    raw: str = ""
+
+    @classmethod
+    def of(cls, name: str, before: Entry | None, after: Entry | None) -> Self:
+        return cls(valid(name), before, after, "" if valid(name) == name else os.fsencode(name).hex())
+
+    @property
+    def name(self) -> str:
+        """The path as the file system knows it."""
+        return os.fsdecode(bytes.fromhex(self.raw)) if self.raw else self.path
+
+    @property
+    def reversible(self) -> bool:
+        return not any(entry and entry.skipped for entry in (self.before, self.after))
+
+    @property
+    def of_a_folder(self) -> bool:
+        return all(entry is None or entry.is_folder for entry in (self.before, self.after))
+
+    def reversed(self) -> "Change":
+        return Change(self.path, self.after, self.before, self.raw)
+
+
+def merged(changes: Iterable[Change]) -> list[Change]:
+    """The net effect of changes made one after another."""
+    net: dict[str, Change] = {}
+    for change in changes:
+        net[change.name] = Change(change.path, net.get(change.name, change).before, change.after, change.raw)
+        if net[change.name].before == change.after:
+            del net[change.name]
+    return [change for _, change in sorted(net.items())]
+
+
+class Checkpoints(Protocol):
+    """Its methods block, so call them in a thread."""
+
+    def begin(self, token: str) -> tuple[str, list[str]]:
+        """Record the workspace. Return its tree and the paths that are too big to copy."""
+
+    def end(self, token: str) -> list[Change]:
+        """What has changed since `begin`, even if a crash came between."""
+
+    def beat(self) -> None:
+        """Mark this process as alive, so that what changes after a crash isn't taken for the agent's work."""
+
+    def conflicts(self, changes: Sequence[Change]) -> list[str]:
+        """The paths that weren't as these changes need them to be, at `begin`."""
+
+    def apply(self, changes: Sequence[Change]) -> None:
+        """Bring each path to its `after`, or raise before touching any."""
+
+    def contents(self, entries: Sequence[Entry | None]) -> list[bytes]: ...

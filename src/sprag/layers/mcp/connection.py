@@ -1,0 +1,151 @@
+"""One server's connection, with a deadline on everything."""
+
+import asyncio
+import json
+import logging
+import os
+import shutil
+import threading
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING, Any
+
+from sprag.core.errors import ToolError, UsageError
+from sprag.core.messages import ToolResult
+from sprag.core.processes import SUPERVISOR
+from sprag.layers.mcp.server import McpServer
+
+if TYPE_CHECKING:
+    from mcp import Client
+    from mcp.types import CallToolResult
+    from mcp.types import Tool as Offered
+
+UNKNOWN = "The MCP server {name} {what}. The call was not sent again, and may or may not have taken effect."
+_MOST_PAGES = 100
+_LARGEST_EVENT = 64_000_000
+
+
+class Connection:
+    """It lives in a task of its own, so that whatever the server does to it can't cancel the run."""
+
+    def __init__(self, server: McpServer) -> None:
+        self.server = server
+        self.tools: list[Offered] = []
+        self._client: Client | None = None
+        self._ready = asyncio.Event()
+        self._closing = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._problem = ""
+        self._last_words = b""
+
+    async def open(self) -> str | None:
+        """What went wrong, if anything did."""
+        try:
+            import mcp  # noqa: F401
+        except ImportError:
+            raise UsageError("MCP servers need Sprag's `mcp` extra, which is not installed.") from None
+        # Otherwise the SDK prints a traceback for each line of a server's that it can't parse.
+        logging.getLogger("mcp").addHandler(logging.NullHandler())
+        self._task = asyncio.create_task(self._hold())
+        try:
+            await asyncio.wait_for(self._ready.wait(), self.server.start_timeout)
+        except TimeoutError:
+            self._problem = f"no answer within {self.server.start_timeout:g} s"
+        if self._client:
+            return None
+        await self.close()
+        said = self._last_words.decode(errors="replace").strip()
+        message = f"The MCP server {self.server.name} didn't start ({self._problem}), so its tools are left out."
+        return f"{message} {said}".strip()
+
+    async def close(self) -> None:
+        if self._task and not self._closing.is_set():
+            self._closing.set()
+            if self._client is None:
+                self._task.cancel()
+            await asyncio.wait([self._task], timeout=10)
+            self._task.cancel()
+
+    async def _hold(self) -> None:
+        from mcp import Client
+
+        try:
+            async with AsyncExitStack() as held:
+                transport = await self._transport(held)
+                client = await held.enter_async_context(Client(transport, validate_tool_results=False))
+                self.tools = await _list_tools(client)
+                self._client = client
+                self._ready.set()
+                await self._closing.wait()
+        except Exception as error:
+            self._problem = _cause(error)
+        finally:
+            self._client = None
+            self._ready.set()
+
+    async def _transport(self, held: AsyncExitStack) -> Any:
+        import httpx2
+        from mcp.client.stdio import StdioServerParameters, stdio_client
+        from mcp.client.streamable_http import streamable_http_client
+
+        server = self.server
+        if server.url:
+            http = await held.enter_async_context(httpx2.AsyncClient(headers=server.headers, timeout=None))
+            options: dict[str, Any] = {"max_sse_event_size": _LARGEST_EVENT, "keep_open_on_network_error": True}
+            return streamable_http_client(server.url, http_client=http, **options)
+        named = str(server.command)
+        program = shutil.which(
+            os.path.join(server.folder or "", named) if "/" in named else named, path=server.env.get("PATH")
+        )
+        if program is None:
+            raise FileNotFoundError(f"{named} was not found")
+        reading, writing = os.pipe()
+        threading.Thread(target=self._drain, args=[reading], daemon=True).start()
+        args = [*SUPERVISOR[1:], "-1", "0", os.path.abspath(program), *server.args]
+        parameters = StdioServerParameters(command=SUPERVISOR[0], args=args, env=dict(server.env), cwd=server.folder)
+        return stdio_client(parameters, errlog=held.enter_context(open(writing, "w")))
+
+    def _drain(self, descriptor: int) -> None:
+        while chunk := os.read(descriptor, 1 << 16):
+            self._last_words = (self._last_words + chunk)[-500:]
+        os.close(descriptor)
+
+    async def call(self, tool: str, /, **arguments: Any) -> ToolResult:
+        name = self.server.name
+        if self._client is None:
+            raise ToolError(f"The MCP server {name} is no longer running, so the call was not sent.")
+        try:
+            async with asyncio.timeout(self.server.timeout):
+                result = await self._client.call_tool(tool, arguments)
+        except TimeoutError:
+            raise ToolError(
+                UNKNOWN.format(name=name, what=f"gave no answer within {self.server.timeout:g} s")
+            ) from None
+        except Exception as error:
+            raise ToolError(UNKNOWN.format(name=name, what=f"failed ({_cause(error)})")) from None
+        return ToolResult(_text(result) or f"{tool} finished and returned nothing.", is_error=result.is_error)
+
+
+async def _list_tools(client: "Client") -> list["Offered"]:
+    tools: list[Offered] = []
+    cursor = None
+    for _ in range(_MOST_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        tools += page.tools
+        if not (cursor := page.next_cursor):
+            break
+    return tools
+
+
+def _text(result: "CallToolResult") -> str:
+    parts = []
+    for block in result.content:
+        source = getattr(block, "resource", block)
+        text = getattr(source, "text", None)
+        parts.append(f"[{getattr(source, 'uri', block.type)}: not text, so not shown]" if text is None else text)
+    if not any(parts) and result.structured_content is not None:
+        return json.dumps(result.structured_content, ensure_ascii=False)
+    return "\n".join(parts).strip()
+
+
+def _cause(error: BaseException) -> str:
+    return _cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else str(error) or type(error).__name__

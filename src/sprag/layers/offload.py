@@ -1,0 +1,56 @@
+"""Moves a large result to a file, and leaves the model its head, its tail and the way to the rest."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from sprag.core import state
+from sprag.core.errors import ToolError
+from sprag.core.layer import Layer, NextRun, NextTool, Setup
+from sprag.core.messages import Call, ToolResult
+from sprag.core.run import Run
+from sprag.core.sizes import SMALL_RESULT, room_for_a_result
+from sprag.core.text import clip
+from sprag.core.tool import Tool
+
+IN_A_FILE = "[This is the start and end of {size:,} characters. The whole is in {path}: use read_file or grep on it.]"
+BY_NAME = '[This is the start and end of {size:,} characters. For the rest, call read_output with name="{name}".]'
+_LARGEST_FILE = 32_000_000
+
+
+def _folder(run: Run) -> Path:
+    return run.workspace.outputs if run.workspace else state.private_folder(state.run_folder(run.top.id) / "outputs")
+
+
+async def read_output(run: Run, name: str, start: int = 0) -> str:
+    """Read part of a result that was too large to show whole, from the character at `start`."""
+    path = _folder(run) / f"{name}.txt"
+    if not (name.isalnum() and path.is_file()):
+        raise ToolError(f"No result is kept under the name {name!r}.")
+    text, end = path.read_bytes().decode(), start + await room_for_a_result(run) - 100
+    return text[start:end] + (f"\n[It goes on. Call again with start={end}.]" if end < len(text) else "")
+
+
+_READ_OUTPUT = replace(Tool.from_function(read_output, read_only=True), listed=False)
+
+
+class Offload(Layer):
+    """An agent that has no `read_file` is given `read_output`, the first time that it needs it."""
+
+    async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
+        return await next(run, setup.adding(tools=[_READ_OUTPUT]))
+
+    async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
+        result = await next(run, call)
+        if len(result.text) <= SMALL_RESULT or len(result.text) <= (room := await room_for_a_result(run)):
+            return result
+        text = run.mask(clip(result.text, _LARGEST_FILE))
+        # Named by content, so that the same output gives the same result and going in circles still shows.
+        path = _folder(run) / f"{state.key(text)}.txt"
+        path.write_bytes(text.encode())
+        history = run.history
+        can_read_files = run.workspace is not None and "read_file" in run.setup.tools
+        if not can_read_files and _READ_OUTPUT.spec not in history.tools:
+            run.record(history.restarted("offload", tools=(*history.tools, _READ_OUTPUT.spec)))
+        pointer = (IN_A_FILE if can_read_files else BY_NAME).format(size=len(text), path=path, name=path.stem)
+        return replace(result, text=f"{clip(text, room // 3)}\n{pointer}")

@@ -1,0 +1,89 @@
+"""`--branch`: a run in a git worktree of its own, which leaves its work on a branch."""
+
+import asyncio
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from sprag.core import state
+from sprag.core.errors import UsageError
+from sprag.core.paths import child, from_root
+from sprag.project.files import Project
+from sprag.workspace import Sandbox, open_workspace
+from sprag.workspace.boundary import HARNESS_FILES
+from sprag.workspace.toolchains import trusted_program
+
+# It runs in the sandbox, since the model could have named a script of its own as a filter in .gitattributes.
+_COMMIT = """message=$1 branch=$2; shift 2
+[ "$(git branch --show-current)" = "$branch" ] || { echo "the worktree is no longer on $branch"; exit 1; }
+git add -A . && git reset -q -- "$@" && { git diff --cached --quiet || git commit -q --no-verify -m "$message"; }"""
+
+
+@dataclass(frozen=True)
+class Branch:
+    project: Project
+    name: str
+    run_id: str
+
+    @property
+    def checkout(self) -> Path:
+        return state.home() / "worktrees" / state.key(self.run_id)
+
+    def _git(self, *args: str, folder: Path | None = None) -> str:
+        command = [trusted_program("git", self.project.root) or "git", *args]
+        done = subprocess.run(
+            command, cwd=folder or self.project.root, capture_output=True, text=True, errors="replace"
+        )
+        if done.returncode:
+            raise UsageError(
+                f"--branch {self.name}: {done.stderr.strip().splitlines()[-1] if done.stderr else 'git failed'}"
+            )
+        return done.stdout.strip()
+
+    def open(self, *, new: bool) -> Project:
+        """The project as the run sees it. It starts from the last commit, with the user's own harness files."""
+        if not (self.project.root / ".git").exists():
+            raise UsageError(f"--branch needs a git repository, and {self.project.root} is not one.")
+        self._git("check-ref-format", "--branch", self.name)
+        state.private_folder(self.checkout.parent)
+        if self.checkout.exists():
+            self._git("switch", "--quiet", self.name, folder=self.checkout)
+        elif new:
+            self._git("worktree", "add", "--quiet", "-b", self.name, str(self.checkout), "HEAD")
+        else:
+            self._git("worktree", "add", "--quiet", str(self.checkout), self.name)
+        seen = Project(self.project.root, self.project.workspace, self.checkout)
+        seen.moved(self.project.workspace).mkdir(parents=True, exist_ok=True)
+        for path in self._uncommitted():
+            if not (copy := seen.moved(path)).exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(path, copy, follow_symlinks=False)
+        return seen
+
+    def _uncommitted(self) -> list[Path]:
+        folders = from_root(self.project.root, self.project.workspace)
+        paths = [str(path) for folder in folders for name in HARNESS_FILES if (path := child(folder, name))]
+        listed = self._git("ls-files", "-z", "--others", "--", *paths) if paths else ""
+        return [self.project.root / name for name in listed.split("\0") if name and not name.endswith("/")]
+
+    def has_uncommitted_work(self) -> bool:
+        return bool(self._git("--no-optional-locks", "status", "--porcelain", "--untracked-files=no"))
+
+    def close(self, task: str, status: str, sandbox: Sandbox) -> str:
+        """Commit what is left, and let go of the branch. The worktree stays only if it holds more than the commit."""
+        if status == "waiting":
+            return f"The run's worktree for the branch {self.name} is {self.checkout}."
+        lent = [str(path.relative_to(self.project.root)) for path in self._uncommitted()]
+        subject = " ".join(task.split())[:70] if status == "completed" else f"Unfinished: {' '.join(task.split())[:58]}"
+        with open_workspace(self.checkout, self.checkout, sandbox, f"{self.run_id}/branch") as workspace:
+            args = [f"{subject}\n\nSprag run {self.run_id}: {status}.", self.name, *(lent or [".git"])]
+            output = asyncio.run(workspace.run(_COMMIT, timeout=600, args=args))
+        if output.exit_code != 0:
+            return f"The work could not be committed ({output.text.strip()}). It is in {self.checkout}."
+        others = self._git("ls-files", "-z", "--others", folder=self.checkout).split("\0")
+        if any(name and name not in lent and "_cache/" not in name and "__pycache__" not in name for name in others):
+            self._git("switch", "--quiet", "--detach", folder=self.checkout)
+            return f"The work is on the branch {self.name}. Its ignored files are in {self.checkout}."
+        self._git("worktree", "remove", "--force", str(self.checkout))
+        return f"The work is on the branch {self.name}."

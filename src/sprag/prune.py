@@ -1,0 +1,50 @@
+"""Deleting what old runs keep on disk."""
+
+import os
+from datetime import datetime
+from pathlib import Path
+
+from sprag.core import state
+from sprag.core.errors import RunBusy
+from sprag.core.history import Summary
+from sprag.core.protocols import Journal
+from sprag.workspace.checkpoints import forget_runs
+
+
+def old_runs(journal: Journal, before: datetime) -> list[Summary]:
+    """A run that is working or waiting for a person is never old."""
+    found = journal.runs(limit=1_000_000_000, before=before)
+    return [run for run in found if run.status not in ("running", "queued", "waiting")]
+
+
+def prune(journal: Journal, runs: list[Summary], *, transcripts: bool) -> list[str]:
+    """Delete the checkpoints and offloaded output of these runs, and with `transcripts` their events.
+
+    Return what had to be left, and why.
+    """
+    by_workspace: dict[str | None, list[Summary]] = {}
+    for run in runs:
+        by_workspace.setdefault(run.workspace, []).append(run)
+    left = []
+    for workspace, group in by_workspace.items():
+        try:
+            if workspace:
+                forget_runs(Path(workspace), [run.id for run in group])
+            for run in group:
+                _forget(journal, run, transcripts)
+        except RunBusy as error:
+            left.append(str(error))
+    return left
+
+
+def _forget(journal: Journal, run: Summary, transcript: bool) -> None:
+    with journal.claim(run.id):
+        for folder in (state.run_folder(run.id), state.home() / "scratch" / state.key(run.id)):
+            state.remove_folder(folder)
+        if transcript:
+            journal.delete(run.id)
+
+
+def disk_use() -> int:
+    sizes = (os.lstat(f"{folder}/{name}").st_size for folder, _, names in os.walk(state.home()) for name in names)
+    return sum(sizes)
