@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from sprag.agent import Agent as Agent
     from sprag.agent import default_layers as default_layers
     from sprag.core import events as events
+    from sprag.core.effects import Effect as Effect
     from sprag.core.errors import ModelError as ModelError
     from sprag.core.errors import RunBusy as RunBusy
     from sprag.core.errors import RunError as RunError
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from sprag.core.errors import SpragError as SpragError
     from sprag.core.errors import ToolError as ToolError
     from sprag.core.errors import UsageError as UsageError
+    from sprag.core.guard import Guard as Guard
     from sprag.core.history import View as View
     from sprag.core.hook import Hook as Hook
     from sprag.core.hook import HookEvent as HookEvent
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "agent": "Agent default_layers",
     "core.errors": "ModelError RunBusy RunError RunFailed RunStopped RunWaiting SpragError ToolError UsageError",
+    "core.effects": "Effect",
+    "core.guard": "Guard",
     "core.history": "View",
     "core.hook": "Hook HookEvent",
     "core.layer": "Layer",

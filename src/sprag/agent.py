@@ -12,8 +12,10 @@ from pydantic import TypeAdapter
 
 from sprag import models
 from sprag.core.children import inheriting, run_child
+from sprag.core.effects import Effect
 from sprag.core.errors import ToolError, UsageError
 from sprag.core.events import Answered, Event, RunResumed, RunStarted
+from sprag.core.guard import Guard
 from sprag.core.hook import Hook
 from sprag.core.layer import Layer, Setup
 from sprag.core.messages import Call
@@ -34,6 +36,7 @@ from sprag.layers.compaction import Compaction
 from sprag.layers.delegate import Delegate
 from sprag.layers.descriptions import Descriptions
 from sprag.layers.feedback import Feedback
+from sprag.layers.guards import Guards
 from sprag.layers.handoffs import Handoffs
 from sprag.layers.hooks import Hooks
 from sprag.layers.mcp import Mcp, McpServer
@@ -49,6 +52,8 @@ from sprag.workspace import Sandbox, open_workspace
 def default_layers(
     *,
     hooks: Sequence[Hook] = (),
+    guards: Guards | None = None,
+    memory: Memory | None = None,
     claude: ClaudeSettings | None = None,
     approvals: Approvals | None = None,
     mcp: Sequence[McpServer] = (),
@@ -58,9 +63,10 @@ def default_layers(
     max_cost: float = MAX_COST,
 ) -> list[Layer]:
     """Outermost first. Delete a line, and that behaviour is gone."""
+    guards = guards or Guards()
     return [
         Tracing(),
-        Memory(),
+        memory or Memory(),
         Skills(),
         Mcp(mcp),
         Delegate(),
@@ -70,7 +76,9 @@ def default_layers(
         Compaction(summariser=summariser),
         ClaudeHooks(claude or ClaudeSettings()),  # it can rewrite a call, so the checks below see what will run
         Hooks(hooks),
+        Hooks(guards.hooks(), title="guards"),
         Feedback(),
+        guards,
         approvals or Approvals(),
         Offload(),
         Checkpoints(),
@@ -100,6 +108,7 @@ class Agent:
         max_cost: float | None = None,
         journal: Journal | str | Path | None = None,
         hooks: Sequence[Hook] = (),
+        guards: Sequence[Guard | Callable[[Effect], Any]] = (),
         approvals: Sequence[str] = (),
         person: Person | None = None,
         mcp: Sequence[McpServer] = (),
@@ -130,6 +139,7 @@ class Agent:
                 layers,
                 without,
                 hooks=hooks,
+                guards=Guards([_as_guard(guard) for guard in guards]) if guards else None,
                 approvals=Approvals(approvals) if approvals else None,
                 mcp=mcp,
                 max_steps=max_steps,
@@ -243,6 +253,10 @@ def _block_on(start: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
     else:
         raise UsageError("An event loop is already running here, as in a notebook. Use `await agent.run(...)`.")
     return asyncio.run(start())
+
+
+def _as_guard(given: Guard | Callable[[Effect], Any]) -> Guard:
+    return given if isinstance(given, Guard) else Guard(given.__name__, (given.__doc__ or "").strip(), check=given)
 
 
 def _by_name(tools: Iterable[Tool | Agent | Callable[..., Any]]) -> dict[str, Tool]:

@@ -99,6 +99,7 @@ def prune(days: float, transcripts: bool, yes: bool, as_json: bool) -> None:
 
     from sprag.journal import SqliteJournal
     from sprag.prune import disk_use, old_runs, prune
+    from sprag.ratchet.records import trial_journal
 
     journal = SqliteJournal()
     runs = old_runs(journal, datetime.now(UTC) - timedelta(days=days))
@@ -106,6 +107,10 @@ def prune(days: float, transcripts: bool, yes: bool, as_json: bool) -> None:
         confirm(f"Prune {len(runs)} runs{', transcripts included' * transcripts}?", yes=yes)
     before = disk_use()
     left = prune(journal, runs, transcripts=transcripts)
+    for trial in (
+        old_runs(trials := trial_journal(), datetime.now(UTC) - timedelta(days=days)) if transcripts and runs else ()
+    ):
+        trials.delete(trial.id)
     freed = max(0, before - disk_use())
     if as_json:
         print_json({"runs": [run.id for run in runs], "bytes_freed": freed, "left": left})

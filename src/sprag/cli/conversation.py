@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import click
 
 from sprag import undo
 from sprag.cli.changing import report
+from sprag.cli.lessons import teach
 from sprag.cli.live import LiveProgress
 from sprag.cli.progress import closing_line
 from sprag.cli.prompts import ask_in_place, message_prompt
@@ -26,6 +28,7 @@ from sprag.diffs import diffs
 from sprag.journal import SqliteJournal
 from sprag.layers.compaction import Compaction
 from sprag.project import Options, Project, Stored
+from sprag.ratchet.learn import Proposal
 
 _KEYS = "Enter sends. Alt-Enter, Ctrl-J or a final \\ starts a new line. Ctrl-C interrupts a step. Ctrl-D leaves."
 
@@ -157,6 +160,13 @@ class Conversation:
             stored = replace(self.stored, options=replace(self.stored.options, model=name))
             self.agent, self.stored = stored.agent(journal=self.journal, person=ask_in_place), stored
         say(self.agent.setup.model.name)
+
+    def do_learn(self, complaint: str) -> None:
+        """Turn a mistake in this conversation into a rule: /learn WHAT WENT WRONG."""
+        project = Project(self.stored.project.root, self.stored.project.workspace)
+        with suppress(click.Abort):
+            proposal = Proposal("", incident=complaint)
+            teach(self.journal, self.summary, proposal, drafted=True, model=self.agent.setup.model, project=project)
 
     def do_continue(self, _: str) -> None:
         """Go on after an interruption or a failure, with no new message."""

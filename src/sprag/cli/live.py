@@ -75,12 +75,13 @@ class LiveProgress(Progress):
 
     def _show_changes(self, event: events.FilesChanged) -> None:
         self.end_stream()
+        taken_back = event.cause in ("rollback", "guard")
         files = [change for change in event.changes if not change.of_a_folder]
         for file in diffs(self.workspace, files[:_MOST_DIFFS]):
             lines = file.diff.splitlines()
             body = lines[next((index for index, line in enumerate(lines) if line.startswith("@@")), 1) :]
-            self.line(f"  {file.status} {file.path}{' (taken back)' * (event.cause == 'rollback')}", bold=True)
-            if event.cause != "rollback" and body:
+            self.line(f"  {file.status} {file.path}{' (taken back)' * taken_back}", bold=True)
+            if body and not taken_back:
                 show_diff("\n".join(line[:300] for line in body[:_MOST_DIFF_LINES]), err=True)
                 if len(body) > _MOST_DIFF_LINES:
                     self.line(f"  … {len(body) - _MOST_DIFF_LINES} more lines; /diff shows all", dim=True)

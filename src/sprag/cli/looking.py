@@ -45,8 +45,11 @@ def show(run_name: str, as_json: bool) -> None:
     from sprag.cli.progress import Progress, closing_line
     from sprag.cli.session import find_run
     from sprag.journal import SqliteJournal
+    from sprag.ratchet.records import trial_journal
 
-    journal = SqliteJournal()
+    journal = (
+        trial_journal() if run_name.startswith("trial-") and not SqliteJournal().summary(run_name) else SqliteJournal()
+    )
     run = find_run(journal, run_name)
     if as_json:
         print_json({**asdict(run), "events": list(journal.read(run.id))})

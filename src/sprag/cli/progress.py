@@ -73,11 +73,14 @@ class Progress:
                 self.finished(event)
             case events.HookRan():
                 self.hook_ran(event)
+            case events.GuardFired():
+                self.announce(event.call_id or "")
+                self.line(f"  ✗ guard {event.rule}: {event.action}", fg="red")
             case events.Retrying():
                 self.line(f"! {event.reason} Trying again in {event.wait:g} s.", fg="yellow")
             case events.Notice():
                 self.line(f"! {event.text}", fg="yellow")
-            case events.NoteAdded(note=note) if self.whole or note.source != "hooks":
+            case events.NoteAdded(note=note) if self.whole or note.source not in ("hooks", "guards"):
                 self.line(f"» {note.source}: {note.text if self.whole else one_line(note.text, 160)}", fg="yellow")
             case events.RunStarted(task=text) | events.RunResumed(message=str(text)) if self.whole:
                 self.line(f"> {text}", bold=True)

@@ -54,21 +54,10 @@ def resume(run_name: str, message: str | None, approve: bool, deny: bool, as_jso
 @click.command()
 @options.model
 def demo(model: str | None) -> None:
-    """Watch a hook catch a bug. It needs no key."""
-    from sprag import demo
-    from sprag.cli.session import attend, introduce
-    from sprag.cli.terminal import say
-    from sprag.core.runner import checked_id
-    from sprag.project import Options, load_agent
+    """See a hook catch a bug, and a mistake become a rule. It needs no key."""
+    from sprag.cli.story import tell
 
-    if model is None:
-        say("The model is scripted: its replies are fixed. The sandbox, tools and hooks are real.", err=True, bold=True)
-    project = demo.scratch_project()
-    agent = load_agent(project, Options(model), model=None if model else demo.scripted_model())
-    introduce(agent, project)
-    say(f"> {demo.TASK}", err=True, bold=True)
-    id = checked_id(None)
-    sys.exit(attend(agent, id, lambda listen: agent.run(demo.TASK, id=id, on_event=listen)))
+    sys.exit(tell(model))
 
 
 COMMANDS = [run, resume, demo]

@@ -3,6 +3,7 @@
 import json
 import sys
 import textwrap
+from itertools import chain
 
 import click
 
@@ -14,13 +15,18 @@ _MARKS = {"ok": ("✓", "green"), "warning": ("!", "yellow"), "problem": ("✗",
 
 @click.command()
 @options.workspace
+@click.option(
+    "--claude-code", is_flag=True, help="Also register `sprag hook`, so that the guards apply in Claude Code."
+)
 @options.as_json
-def init(workspace: str | None, as_json: bool) -> None:
+def init(workspace: str | None, claude_code: bool, as_json: bool) -> None:
     """Write AGENTS.md and sprag.toml, with the checks that pass today. It overwrites nothing."""
     from sprag.project import Project
     from sprag.project.scaffold import initialise
+    from sprag.ratchet.claude_code import register
 
-    reports = initialise(Project.find(workspace))
+    project = Project.find(workspace)
+    reports = chain([register(project.root)] if claude_code else [], initialise(project))
     if as_json:
         print_json({"reports": list(reports)})
     for report in reports:

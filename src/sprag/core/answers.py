@@ -47,10 +47,15 @@ def _holds_call(text: str, tools: Iterable[str]) -> bool:
     return re.search(pattern, _INLINE_CODE.sub("", text) or text.strip("`"), re.MULTILINE) is not None
 
 
+def json_in(text: str) -> str:
+    """Models often put it in a code block."""
+    blocks: list[str] = _FENCED.findall(text.strip())
+    return blocks[0] if len(blocks) == 1 else text
+
+
 def _validated(text: str, output: TypeAdapter[Any], form: str) -> Any:
-    blocks = _FENCED.findall(text)
     try:
-        return output.validate_json(blocks[0] if len(blocks) == 1 else text)
+        return output.validate_json(json_in(text))
     except ValidationError as error:
         problems = explain(error)
         raise NotAnAnswer(

@@ -77,6 +77,43 @@ def plain_commands(line: str) -> list[str]:
     return found
 
 
+def written_files(line: str) -> Iterator[tuple[str, str | None, str | None]]:
+    """A guess at what a line writes, for where it can't be run: each path, with the text that goes and that comes."""
+    pending = [_parser().parse(line.encode(errors="replace")).root_node] if ">" in line or "tee" in line else []
+    while pending:
+        node = pending.pop()
+        pending += node.children
+        if node.type in ("redirected_statement", "pipeline"):
+            yield from _redirected(node)
+    for program, *rest in commands(line):
+        operands = [word for word in rest if word and not word.startswith("-")]
+        if program in ("rm", "mv", "touch", "truncate"):
+            yield from ((path, "", None) for path in operands)
+        elif program == "cp":
+            yield from ((path, None, "") for path in operands[-1:])
+        elif program == "sed" and operands and any(word.startswith(("-i", "--in-place")) for word in rest):
+            parts = operands[0].split(operands[0][1:2] or "/") if operands[0].startswith("s") else []
+            old, new = parts[1:3] if len(parts) > 3 else ("", re.sub(r"^[\d$]*[aic]\\?", "", operands[0]))
+            yield from ((path, old, new) for path in operands[1:])
+
+
+def _redirected(statement: "Node") -> Iterator[tuple[str, None, str]]:
+    targets, texts, pending = [], [], [statement]
+    while pending:
+        node = pending.pop()
+        pending += node.children
+        words = [_word(part) for part in node.named_children] if node.type in ("command", "file_redirect") else []
+        if node.type == "heredoc_body":
+            texts.append((node.text or b"").decode(errors="replace"))
+        elif node.type == "file_redirect" and any(part.type in (">", ">>", "&>", ">|") for part in node.children):
+            targets += words[-1:]
+        elif words[:1] == ["tee"]:
+            targets += [word for word in words[1:] if not word.startswith("-")]
+        elif words[:1] in (["echo"], ["printf"]):
+            texts.append(" ".join(word for word in words[1:] if word not in ("-e", "-n")).replace("\\n", "\n"))
+    yield from ((target, None, "\n".join(texts)) for target in targets)
+
+
 def scripts(line: str) -> list[str]:
     """The files that a line runs as programs, as opposed to those that it works on."""
     return [script for words in commands(line) for script in _scripts(words)]

@@ -5,8 +5,6 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from sprag.core.calls import can_write
 from sprag.core.commands import plain_commands
-from sprag.core.events import HookRan
-from sprag.core.hook import report
 from sprag.core.layer import NextTool
 from sprag.core.messages import Call, ToolResult
 from sprag.core.run import Run
@@ -14,7 +12,8 @@ from sprag.core.run import Run
 TAKEN_BACK = "The commit was taken back, and its changes are not lost (it was {commit}). {reports}"
 PUSH_APART = "The command did not run. Commits are checked before they leave, so commit and push in separate calls."
 
-Judge = Callable[[Sequence[str]], Awaitable[list[HookRan]]]
+# Given the files of a commit, it says what is wrong, or nothing.
+Judge = Callable[[Sequence[str]], Awaitable[str]]
 
 
 async def checking_commits(run: Run, call: Call, next: NextTool, judge: Judge) -> ToolResult:
@@ -42,8 +41,8 @@ async def _judge(run: Run, ref: str, tip: str, old: str | None, known: str, judg
     names = await _git(run, f"log -z --format= --name-only --relative {tip} {f'^{base}' if base else ''}")
     # While the hooks run, the branch is as it was and the changes are staged: the moment before the commit.
     await _git(run, f"update-ref {shlex.quote(ref)} {base}" if base else f"update-ref -d {shlex.quote(ref)}")
-    if failures := await judge(sorted(set(filter(None, names.split("\0"))))):
-        return TAKEN_BACK.format(commit=tip[:12], reports=report(failures))
+    if reports := await judge(sorted(set(filter(None, names.split("\0"))))):
+        return TAKEN_BACK.format(commit=tip[:12], reports=reports)
     await _git(run, f"update-ref {shlex.quote(ref)} {tip}")
     return None
 

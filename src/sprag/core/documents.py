@@ -1,20 +1,35 @@
 """Reading the TOML and JSON files that people write, with errors that name the file and the key."""
 
 import difflib
-import json
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from sprag.core.errors import UsageError
-from sprag.core.paths import read_text
+from sprag.core.paths import read_document
 
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 Text = Annotated[str, StringConstraints(pattern=r"\S")]
+
+
+def _readable(version: int) -> int:
+    if version != 1:
+        raise ValueError(f"this Sprag reads version 1, not {version}. Upgrade Sprag")
+    return version
+
+
+Version = Annotated[int, AfterValidator(_readable)]
 
 
 class Table(BaseModel):
@@ -48,14 +63,6 @@ class _UnknownKey(ValueError):
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
         self.key = key
-
-
-def read_document(path: Path) -> Any:
-    text = read_text(path)
-    try:
-        return json.loads(text.strip() or "{}") if path.suffix.lower() == ".json" else tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
 
 
 def invalid(path: Path, error: ValidationError) -> UsageError:

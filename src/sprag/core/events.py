@@ -2,13 +2,16 @@
 
 import json
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from sprag.core.errors import Status
 from sprag.core.files import Change
 from sprag.core.messages import Call, Message, Note, Reply, ToolResult, ToolSpec, Usage
+
+if TYPE_CHECKING:
+    from sprag.core.run import Run
 
 _classes: dict[str, type["Event"]] = {}
 
@@ -126,11 +129,15 @@ class HookRan(Event):
 
 
 class CheckpointTaken(Event):
-    """The workspace as a git tree, just before `cause` acts on it. `place` identifies the call."""
+    """The workspace as a git tree, just before `cause` acts on it. `place` identifies the call.
+
+    The first one after each start or resumption has the user's `commits`: HEAD, then the tips of the other refs.
+    """
 
     type: Literal["checkpoint_taken"] = "checkpoint_taken"
     token: str
     tree: str
+    commits: tuple[str, ...] = ()
     step: int
     place: str | None
     cause: str
@@ -144,6 +151,38 @@ class FilesChanged(Event):
     step: int
     place: str | None
     cause: str
+
+
+class GuardFired(Event):
+    """`action` is "blocked", "put back", "reported", or "watched" when the guard only watches."""
+
+    type: Literal["guard_fired"] = "guard_fired"
+    rule: str
+    evidence: str
+    action: str
+    model: str
+    step: int
+    call_id: str | None
+
+    @classmethod
+    def at(cls, run: "Run", call: Call | None, rule: str, evidence: str, action: str) -> "GuardFired":
+        where = {"model": run.setup.model.name, "step": run.top.summary.steps, "call_id": call.id if call else None}
+        return cls.model_validate({"rule": rule, "evidence": evidence, "action": action, **where})
+
+
+class GuardPassed(Event):
+    """A guard that only watches saw a call that could have been its mistake, and wasn't."""
+
+    type: Literal["guard_passed"] = "guard_passed"
+    rule: str
+
+
+class Overwrote(Event):
+    """In an imported run, which has no checkpoints: the text that a file had before a call changed it."""
+
+    type: Literal["overwrote"] = "overwrote"
+    call_id: str
+    text: str
 
 
 class Undone(Event):

@@ -68,11 +68,20 @@ def merged(changes: Iterable[Change]) -> list[Change]:
     return [change for _, change in sorted(net.items())]
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    tree: str
+    too_big: Sequence[str]
+    commits: tuple[str, ...]
+
+
 class Checkpoints(Protocol):
     """Its methods block, so call them in a thread."""
 
-    def begin(self, token: str) -> tuple[str, list[str]]:
-        """Record the workspace. Return its tree and the paths that are too big to copy."""
+    def begin(self, token: str) -> Snapshot: ...
+
+    def was_committed(self, commits: Sequence[str], path: str, line: str) -> bool:
+        """Whether the file ever had this line, in the history of these commits of the user's."""
 
     def end(self, token: str) -> list[Change]:
         """What has changed since `begin`, even if a crash came between."""

@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 from sprag.core.calls import is_read_only
 from sprag.core.commands import scripts
 from sprag.core.errors import RunError, UsageError
-from sprag.core.events import HookRan
+from sprag.core.events import GuardFired, GuardPassed, HookRan
+from sprag.core.guard import Guard
 from sprag.core.messages import Call
 from sprag.core.paths import matcher
 from sprag.core.protocols import Output
@@ -69,6 +70,8 @@ class Hook:
     protects: Sequence[str] | None = None
     rollback: bool = False
     folder: Path | None = None
+    guard: Guard | None = None
+    watched: bool = False
 
     def __post_init__(self) -> None:
         if self.on not in get_args(Point):
@@ -76,6 +79,15 @@ class Hook:
         if self.rollback and self.on not in ("after_edit", "after_tool"):
             raise UsageError(f"The hook {self.name} is on {self.on}, where there is no edit to roll back.")
         matcher(self.files or ())
+
+    @classmethod
+    def for_guard(cls, guard: Guard, folder: Path | None, *, watched: bool = False) -> "Hook":
+        """A `run` guard is a hook whose failures are the firings of a rule."""
+        on = cast(Point, guard.on)
+        rollback = on in ("after_edit", "after_tool")
+        return cls(
+            guard.id, on, str(guard.run), guard.files, rollback=rollback, folder=folder, guard=guard, watched=watched
+        )
 
     async def check(self, run: Run, event: HookEvent, call: Call | None) -> HookRan:
         """Run the hook and record how it went."""
@@ -98,8 +110,22 @@ class Hook:
             call_id=call.id if call else None,
             seconds=round(time.monotonic() - began, 3),
         )
+        if self.guard:
+            return self._as_firing(run, ran, call)
         run.record(ran)
         return ran
+
+    def _as_firing(self, run: Run, ran: HookRan, call: Call | None) -> HookRan:
+        assert self.guard
+        if ran.outcome == "broke":
+            run.record(ran)
+        elif ran.outcome == "failed":
+            action = "watched" if self.watched else "put back" if self.rollback else "blocked"
+            run.top.record(GuardFired.at(run, call, self.name, ran.output, action))
+        elif self.watched:
+            run.top.record(GuardPassed(rule=self.name))
+        output = f"{self.guard.message}\n{ran.output}".strip()
+        return ran.model_copy(update={"outcome": "passed"} if self.watched else {"output": output})
 
     async def _function(self, event: HookEvent) -> tuple[Outcome, str]:
         assert callable(self.run)

@@ -1,8 +1,11 @@
 """Finding a project's root and its files, and the rules for paths that more than one part needs."""
 
+import json
 import os
+import tomllib
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from pathspec import GitIgnoreSpec
 
@@ -60,3 +63,11 @@ def read_text(path: Path) -> str:
         raise UsageError(f"{path} is not UTF-8 (see byte {error.start}). Save it as UTF-8.") from None
     except OSError as error:
         raise UsageError(f"Can't read {path}: {error.strerror}.") from None
+
+
+def read_document(path: Path) -> Any:
+    text = read_text(path)
+    try:
+        return json.loads(text.strip() or "{}") if path.suffix.lower() == ".json" else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None

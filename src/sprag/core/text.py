@@ -13,6 +13,11 @@ _SECRET_NAME = re.compile(
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
 # Settings such as `true`, `production`, `db.internal:5432` or a path also occur in ordinary files.
 _PLAIN = re.compile(r"[A-Za-z ._-]{1,19}|[\d.:]+|[a-z_.-]+:\d+|\.{0,2}/[\w./-]*|\w+://[a-z\d.:-]*[a-z/._-]*\d?/?")
+_LOOKS_SECRET = re.compile(
+    r"\b(?:sk|rk|gh[pousr]|github_pat|glpat|xox[abprs]|hf|npm|pypi)[-_](?=[\w-]{0,200}\d)[\w-]{16,}|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"
+    r"|\bAIza[\w-]{35}|\beyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]{10,}|-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=\\]*(?:-----END[A-Z ]*-----)?"
+    r"""|(?P<kept>(?i:password|passwd|secret|token|api_?key|secret_key)["']?\s?[:=]\s?["'](?=[^\s"'\[{$]{8,200}["'])|Bearer (?=[\w.-]{20})|://[^/\s:@]{0,99}:(?=[^/\s@\[]{4,99}@))[^\s"'@]+"""
+)
 _SHORTEST_SECRET = 6
 _SHORTEST_KEY = 16
 
@@ -46,6 +51,11 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(map_strings(item, change) for item in value)
     return value
+
+
+def mask_lookalikes(text: str) -> str:
+    """Hide what has the shape of a credential. It can be wrong, so it is only for text that will be shared."""
+    return _LOOKS_SECRET.sub(lambda found: (found["kept"] or "") + MASK, text)
 
 
 def _secret_texts(name: str, value: str) -> set[str]:

@@ -42,11 +42,13 @@ async def watching(run: Run, call: Call | None, cause: str) -> AsyncIterator[Non
         return
     store, place = run.files.checkpoints, run.place(call) if call else None
     token = f"{top.seq}"
-    tree, skipped = await asyncio.to_thread(store.begin, token)
-    event = CheckpointTaken(token=token, tree=tree, step=top.summary.steps, place=place, cause=cause)
+    snapshot = await asyncio.to_thread(store.begin, token)
+    event = CheckpointTaken(
+        token=token, tree=snapshot.tree, commits=snapshot.commits, step=top.summary.steps, place=place, cause=cause
+    )
     top.record(event)
-    if skipped:
-        top.notify(f"Too big for checkpoints, so undo can't bring them back: {some(skipped)}")
+    if snapshot.too_big:
+        top.notify(f"Too big for checkpoints, so undo can't bring them back: {some(snapshot.too_big)}")
     beating = asyncio.create_task(_beat(run))
     try:
         yield

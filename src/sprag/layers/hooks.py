@@ -26,6 +26,11 @@ class Hooks(Layer):
     inherited = True
     hooks: Sequence[Hook] = ()
     most_refusals: int = 5
+    title: str = "hooks"
+
+    @property
+    def name(self) -> str:
+        return self.title
 
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         for hook in self.hooks:
@@ -46,12 +51,14 @@ class Hooks(Layer):
             run.tell(NOT_FINISHED.format(reports=report(failures)), source=self.name)
 
     async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
+        if not self.hooks:
+            return await next(run, call)
         event = HookEvent("before_tool", run.id, call.name, call.input, files=_named_files(run, call))
         if failures := await self._check(run, event, call):
             return ToolResult(BLOCKED.format(reports=report(failures)), is_error=True)
 
-        async def judge_commit(files: Sequence[str]) -> list[HookRan]:
-            return await self._check(run, replace(event, on="before_commit", files=files), call)
+        async def judge_commit(files: Sequence[str]) -> str:
+            return report(await self._check(run, replace(event, on="before_commit", files=files), call))
 
         points = {hook.on for hook in self.hooks}
         if "before_commit" in points:

@@ -1,15 +1,17 @@
 """Gives the model the project's AGENTS.md files: those down to the workspace at once, deeper ones on arrival."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sprag.core.commands import commands
 from sprag.core.errors import ToolError, UsageError
 from sprag.core.layer import Layer, NextRun, NextTool, Setup
+from sprag.core.markers import instructions_file, without_rules
 from sprag.core.messages import Call, ToolResult
-from sprag.core.paths import child, from_root, inside, read_text
+from sprag.core.paths import from_root, inside, read_text
 from sprag.core.run import Run
 from sprag.core.text import clean
 
@@ -20,13 +22,19 @@ _DEPENDENCIES = {"node_modules", "site-packages"}
 CHANGED = "{name} has changed, and this replaces what it said before."
 
 
+@dataclass(frozen=True)
 class Memory(Layer):
-    """They go in the system prompt. That is fixed once the run starts, so a later change arrives as a note."""
+    """They go in the system prompt. That is fixed once the run starts, so a later change arrives as a note.
+
+    The lines of the rules in `without` are left out.
+    """
+
+    without: Sequence[str] = ()
 
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         if run.workspace is None:
             return await next(run, setup)
-        files = _read(run, from_root(run.workspace.project, run.workspace.root))
+        files = _read(run, from_root(run.workspace.project, run.workspace.root), self.without)
         if run.history.model:
             _announce(run, files)
         return await next(run, setup.adding(*files.values()))
@@ -36,7 +44,7 @@ class Memory(Layer):
         if run.workspace:
             folders = [*from_root(run.workspace.project, run.workspace.root), *_visited(run, call, result)]
             try:
-                _announce(run, _read(run, folders))
+                _announce(run, _read(run, folders, self.without))
             except UsageError as error:
                 run.notify(f"{error} Its instructions were not given to the model.")
         return result
@@ -55,11 +63,16 @@ def _visited(run: Run, call: Call, result: ToolResult) -> list[Path]:
     )
 
 
-def _read(run: Run, folders: Iterable[Path]) -> dict[str, str]:
+def _read(run: Run, folders: Iterable[Path], without: Sequence[str]) -> dict[str, str]:
     files = {}
     for folder in folders:
-        path = child(folder, "AGENTS.md") or child(folder, "CLAUDE.md")
-        if path and path.is_file() and _is_the_projects_own(run, path) and (text := clean(read_text(path)).strip()):
+        path = instructions_file(folder)
+        if (
+            path
+            and path.is_file()
+            and _is_the_projects_own(run, path)
+            and (text := clean(without_rules(read_text(path), without)).strip())
+        ):
             name = os.path.relpath(path, run.files.root)
             files[name] = run.secrets.scrub(f"{HEADING.format(name=name)}\n{text}\n{ENDING.format(name=name)}")
     return files

@@ -100,6 +100,10 @@ class Adapter(ABC):
                 return type(self)(model, client=self.client, context_window=self.context_window, silence=self.silence)
         return None
 
+    def sample(self) -> None:
+        """Drop whatever would make every reply the same, so that trials are independent."""
+        self.params = _without_determinism(self.params)
+
     def check(self) -> None:
         """Refuse now what could only fail later."""
         if not (self.client or self.url or os.environ.get(self.key_variable)):
@@ -176,6 +180,12 @@ class Adapter(ABC):
             else:
                 async for event in stream:
                     yield event
+
+
+def _without_determinism(params: Json) -> Json:
+    fixed = {"temperature": 0, "top_p": 0, "top_k": 1}
+    kept = {name: value for name, value in params.items() if name != "seed" and fixed.get(name, ...) != value}
+    return {name: _without_determinism(value) if name == "options" else value for name, value in kept.items()}
 
 
 def dump(value: object) -> bytes:

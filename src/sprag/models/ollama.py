@@ -14,6 +14,9 @@ from sprag.models.openai_common import function, result_text
 # A model's full window can take more memory than the machine has.
 _DEFAULT_WINDOW = 32_768
 _MOST_BYTES_A_TOKEN = 6
+# Lines of a Modelfile that make every reply the same, and Ollama's defaults for them.
+_FIXED = {"temperature": r"^temperature\s+0(\.0*)?$", "top_k": r"^top_k\s+1$", "seed": r"^seed\s"}
+_SAMPLED = {"temperature": 0.8, "top_k": 40, "seed": -1}
 
 
 class _Assembler(Assembler):
@@ -53,9 +56,15 @@ class Ollama(Adapter):
     key_variable = "OLLAMA_API_KEY"
     url_variable = "OLLAMA_HOST"
     _window: int | None = None
+    _parameters = ""
+    _sampling = False
 
     def check(self) -> None:
         """Ollama needs no key, and has an address by default."""
+
+    def sample(self) -> None:
+        super().sample()
+        self._sampling = True
 
     def price(self, usage: Usage) -> None:
         """A hosted model of the same name says nothing about this one's price."""
@@ -74,8 +83,9 @@ class Ollama(Adapter):
                 shown = await (await self.connection()).show(self.model)
             except (ResponseError, ConnectionError):
                 return self.context_window or _DEFAULT_WINDOW
+            self._parameters = shown.parameters or ""
             limits = [size for key, size in (shown.modelinfo or {}).items() if key.endswith(".context_length")]
-            configured = re.search(r"^num_ctx\s+(\d+)", shown.parameters or "", re.MULTILINE)
+            configured = re.search(r"^num_ctx\s+(\d+)", self._parameters, re.MULTILINE)
             wanted = self.context_window or (int(configured[1]) if configured else _DEFAULT_WINDOW)
             self._window = min([wanted, *limits[:1]])
         return self._window
@@ -93,7 +103,13 @@ class Ollama(Adapter):
             "shift": False,
             "tools": [{"type": "function", "function": function(tool)} for tool in request.tools] or None,
         }
-        options = {"num_predict": window // 4, **self.params.get("options", {}), "num_ctx": window}
+        fixed = [name for name, line in _FIXED.items() if self._sampling and re.search(line, self._parameters, re.M)]
+        options = {
+            "num_predict": window // 4,
+            **{name: _SAMPLED[name] for name in fixed},
+            **self.params.get("options", {}),
+            "num_ctx": window,
+        }
         body = self.envelope(fields, "messages", [system, *self.encoded(request.messages)], options=options)
         # Servers that don't know `truncate` would drop the oldest messages and say nothing.
         if len(body) > window * _MOST_BYTES_A_TOKEN:

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from sprag.core.errors import UsageError
+from sprag.core.guard import rule_files
 from sprag.core.paths import child, from_root, project_root
 from sprag.layers.claude_hooks import ClaudeSettings
 from sprag.project import trust
 from sprag.project.mcp_servers import McpFile
+from sprag.project.rules import Rule
 from sprag.project.settings import Settings
 
 
@@ -49,6 +51,15 @@ class Project:
     def written(self) -> Settings:
         path = self.file("sprag.toml")
         return Settings.load(path) if path else Settings()
+
+    @property
+    def base(self) -> Path:
+        """The folder that holds `.sprag`, or will. Rules' paths are relative to it."""
+        return found.parent if (found := self.file(".sprag")) else self.root
+
+    @cached_property
+    def rules(self) -> list[Rule]:
+        return [Rule.load(path) for path in rule_files(self.base)]
 
     @cached_property
     def mcp(self) -> McpFile:

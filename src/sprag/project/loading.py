@@ -10,9 +10,13 @@ from sprag import models
 from sprag.agent import Agent, default_layers
 from sprag.core.errors import UsageError
 from sprag.core.events import RunResumed, RunStarted
+from sprag.core.guard import Guard
 from sprag.core.history import Summary
+from sprag.core.layer import Layer
 from sprag.core.protocols import Journal, Model
 from sprag.layers.approvals import Approvals
+from sprag.layers.guards import Guards
+from sprag.layers.memory import Memory
 from sprag.project.files import Project
 from sprag.project.settings import HookTable, Settings
 from sprag.workspace import Sandbox
@@ -42,9 +46,16 @@ def load_agent(
     *,
     model: Model | None = None,
     earlier_hooks: Sequence[HookTable] = (),
+    watched: Sequence[Guard] = (),
+    last: Sequence[Layer] = (),
+    sandbox: Sandbox | None = None,
     **more: Any,
 ) -> Agent:
-    """The agent that `sprag run` would use. `more` goes to `Agent`, for tools and instructions of your own."""
+    """The agent that `sprag run` would use. `more` goes to `Agent`, for tools and instructions of your own.
+
+    The guards in `watched` only record what they see, whether or not their rules are left out.
+    The layers in `last` go innermost.
+    """
     project = project or Project.find()
     settings = project.settings
     options = _filled(options or Options(model=model.name if model else None), settings, model)
@@ -52,6 +63,8 @@ def load_agent(
     hooks = [table.hook(project.hook_folder) for table in tables]
     layers = default_layers(
         hooks=[hook for hook in hooks if hook.name not in options.without],
+        guards=_guards(project, options, watched),
+        memory=Memory(options.without),
         claude=project.claude.without(options.without),
         mcp=project.mcp.servers if project.trusted else (),
         approvals=Approvals(settings.approvals.ask, settings.approvals.allow),
@@ -61,15 +74,17 @@ def load_agent(
         max_cost=options.max_cost or settings.limits.max_cost,
     )
     names = [*(layer.name for layer in layers), "sandbox", *(hook.name for hook in hooks)]
-    names += dict.fromkeys(hook.name for hook in project.claude.hooks)
+    names += [*(hook.name for hook in project.claude.hooks), *(rule.id for rule in project.rules)]
     if unknown := [name for name in options.without if name not in names]:
-        raise UsageError(f"--without {unknown[0]}: nothing has that name. There are: {', '.join(names)}.")
+        raise UsageError(
+            f"--without {unknown[0]}: nothing has that name. There are: {', '.join(dict.fromkeys(names))}."
+        )
     return Agent(
         model or connect(options, settings),
         workspace=project.moved(project.workspace),
         project=project.moved(project.root),
-        layers=[layer for layer in layers if layer.name not in options.without],
-        sandbox=sandbox_for(settings, options),
+        layers=[*(layer for layer in layers if layer.name not in options.without), *last],
+        sandbox=sandbox or sandbox_for(settings, options),
         settings={
             "project": str(project.root),
             "workspace": str(project.workspace),
@@ -104,6 +119,13 @@ class Stored:
 
     def agent(self, **more: Any) -> Agent:
         return load_agent(self.project, self.options, earlier_hooks=self.hooks, **more)
+
+
+def _guards(project: Project, options: Options, watched: Sequence[Guard]) -> Guards:
+    ids = [guard.id for guard in watched]
+    active = [rule.guard for rule in project.rules if rule.guard and rule.id not in (*options.without, *ids)]
+    base = project.moved(project.base) if project.workspace.is_relative_to(project.base) else None
+    return Guards([*watched, *active], base, ids)
 
 
 def _filled(options: Options, settings: Settings, model: Model | None) -> Options:

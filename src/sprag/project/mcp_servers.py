@@ -9,7 +9,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from sprag.core.documents import AnyCase, invalid, read_document
+from sprag.core.documents import AnyCase, invalid
+from sprag.core.paths import read_document
 from sprag.layers.mcp import McpServer
 from sprag.workspace.toolchains import search_path
 

@@ -6,6 +6,7 @@ import os
 import secrets
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 
 from sprag.core.hook import HookEvent
 from sprag.core.paths import matcher
@@ -14,7 +15,7 @@ from sprag.core.text import Secrets
 from sprag.project.files import Project
 from sprag.project.loading import Options, sandbox_for
 from sprag.project.settings import HookTable
-from sprag.workspace import open_workspace
+from sprag.workspace import Sandbox, open_workspace
 
 _MOST_FILES = 200
 _NOT_OWN = {"node_modules", "venv", "target", "build", "dist", "vendor"}
@@ -35,10 +36,24 @@ def matching_files(project: Project, globs: Sequence[str]) -> list[str]:
 def try_hook(project: Project, hook: HookTable) -> Output:
     files = matching_files(project, hook.files or ["*"]) if hook.on == "after_edit" else []
     event = HookEvent(hook.on, "trial", (hook.tool or ["run_bash"])[0], {"command": "true"}, files=files, answer="")
-    sandbox = sandbox_for(project.settings, Options())
-    with open_workspace(project.workspace, project.root, sandbox, f"trial-{secrets.token_hex(4)}") as workspace:
-        stdin = json.dumps(asdict(event))
-        output = asyncio.run(
-            workspace.run(hook.run, timeout=hook.timeout, args=files, stdin=stdin, folder=project.hook_folder)
+    return asyncio.run(try_command(project, hook.run, event, project.hook_folder, timeout=hook.timeout))
+
+
+async def try_command(
+    project: Project,
+    command: str,
+    event: HookEvent,
+    folder: Path,
+    *,
+    timeout: float = 300,
+    sandbox: Sandbox | None = None,
+) -> Output:
+    """Run a command in the project's sandbox as a hook would be run, but outside any run."""
+    sandbox = sandbox or sandbox_for(project.settings, Options())
+    root, top = project.moved(project.workspace), project.moved(project.root)
+    with open_workspace(root, top, sandbox, f"probe-{secrets.token_hex(4)}") as workspace:
+        args = [os.path.join(".", name.removeprefix("./")) for name in event.files if (folder / name).is_file()]
+        output = await workspace.run(
+            command, timeout=timeout, args=args, stdin=json.dumps(asdict(event)), folder=folder
         )
         return Output(output.exit_code, Secrets().mask(output.text, workspace.secrets()), output.notes)

@@ -8,13 +8,13 @@ from typing import Annotated
 
 from pydantic import Field
 
+from sprag.core.edits import in_style_of, replace_text
 from sprag.core.errors import ToolError
 from sprag.core.messages import Call, ToolResult
 from sprag.core.run import Run
 from sprag.core.sizes import SMALL_RESULT, room_for_a_result
 from sprag.core.text import MASK
 from sprag.core.tool import tool
-from sprag.tools.edits import in_style_of, replace_text
 
 LONGEST_LINE = 4_000
 LARGEST_EDIT = 50_000_000

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -62,6 +63,24 @@ class Repository:
             return set()
         listed = self.ask("--literal-pathspecs", "ls-files", "-z", "--", *map(str, paths))
         return {self.root / name for name in listed.split("\0") if name}
+
+    def tips(self) -> tuple[str, ...]:
+        """HEAD, then the latest commits that other refs point to."""
+        head = self.ask("rev-parse", "--verify", "--quiet", "HEAD") if self.folders else ""
+        others = self.ask("rev-list", "--no-walk", "--all").split()[:200] if head else []
+        return tuple(dict.fromkeys([head, *others])) if head else ()
+
+    def ever_had(self, commits: Sequence[str], path: Path, line: str) -> bool:
+        search = [
+            "--literal-pathspecs",
+            "log",
+            "-1",
+            "--format=%h",
+            "--no-textconv",
+            "--no-show-signature",
+            f"-S{line}",
+        ]
+        return bool(commits and "\0" not in line and self.ask(*search, "--ignore-missing", *commits, "--", str(path)))
 
     def global_ignores(self) -> bytes:
         default = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "git" / "ignore"

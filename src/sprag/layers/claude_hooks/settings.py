@@ -11,8 +11,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from sprag.core.commands import plain_commands
-from sprag.core.documents import invalid, read_document
-from sprag.core.paths import child, matcher
+from sprag.core.documents import invalid
+from sprag.core.paths import child, matcher, read_document
 
 EVENTS = "SessionStart UserPromptSubmit PreToolUse PostToolUse PostToolUseFailure Stop SubagentStop PreCompact"
 _BY_FOLDED = {event.lower(): event for event in EVENTS.split()}

@@ -56,6 +56,14 @@ class Objects:
         found = iter(self._read(blobs) if blobs else [])
         return [next(found) if entry and entry.blob else b"" for entry in entries]
 
+    def listing(self, tree: str) -> dict[str, Entry]:
+        """A checkpoint's files and links, with the modes that git keeps."""
+        listed = self.git("ls-tree", "-r", "-z", tree)
+        if listed.returncode:
+            raise _missing(tree)
+        rows = [os.fsdecode(row).partition("\t") for row in listed.stdout.split(b"\0") if row]
+        return {name: Entry(int(facts.split()[0], 8), facts.split()[2]) for facts, _, name in rows}
+
     def require(self, blobs: Sequence[str]) -> None:
         found = self.git("cat-file", "--batch-check", stdin=_lines(blobs)).stdout
         if found.count(b" blob ") != len(blobs):

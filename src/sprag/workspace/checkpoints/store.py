@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 
 from sprag.core import state
 from sprag.core.errors import RunBusy
-from sprag.core.files import LARGEST_COPY, Change, Entry
+from sprag.core.files import LARGEST_COPY, Change, Entry, Snapshot
 from sprag.workspace.checkpoints.objects import Import, Objects, blob_id
 from sprag.workspace.checkpoints.restore import conflicts, restore
 from sprag.workspace.checkpoints.scan import Scanner, Stamp
@@ -99,7 +99,7 @@ class CheckpointStore:
     def _set(self, name: str, value: str) -> None:
         self._db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", [name, value])
 
-    def begin(self, token: str) -> tuple[str, list[str]]:
+    def begin(self, token: str) -> Snapshot:
         with self._mutex, self._db:
             first = self._has_ref is None
             self._snapshot(commit_anyway=first)
@@ -110,7 +110,11 @@ class CheckpointStore:
                 if first
                 else []
             )
-            return self._fact("tree"), sorted({*big, *self._scanner.oversized})
+            commits = self._repository.tips() if first else ()
+            return Snapshot(self._fact("tree"), sorted({*big, *self._scanner.oversized}), commits)
+
+    def was_committed(self, commits: Sequence[str], path: str, line: str) -> bool:
+        return self._repository.ever_had(commits, self.root / path, line)
 
     def end(self, token: str) -> list[Change]:
         with self._mutex, self._db:

@@ -1,0 +1,131 @@
+"""Learning on the terminal: draft, prove, show, confirm, save."""
+
+import asyncio
+import textwrap
+from functools import partial
+from pathlib import Path
+
+import click
+
+from sprag.cli.progress import describe
+from sprag.cli.terminal import can_prompt, confirm, one_line, print_json, say
+from sprag.core.errors import UsageError
+from sprag.core.history import Summary
+from sprag.core.protocols import Journal, Model
+from sprag.core.text import some
+from sprag.project import Options, Project
+from sprag.project.loading import connect
+from sprag.ratchet import lines
+from sprag.ratchet.ablate import STEPS, TRIES_TO_REPRODUCE, Ablator
+from sprag.ratchet.backtest import Backtest
+from sprag.ratchet.cases import load_cases
+from sprag.ratchet.deeds import Record
+from sprag.ratchet.drafting import draft
+from sprag.ratchet.learn import Learner, Lesson, Proposal
+from sprag.ratchet.overview import find_rule
+from sprag.ratchet.records import trial_journal
+from sprag.ratchet.trials import Purse, Runner
+
+_HITS_SHOWN = 10
+
+
+def teach(
+    journal: Journal,
+    run: Summary,
+    proposal: Proposal,
+    *,
+    drafted: bool,
+    model: str | Model | None = None,
+    project: Project | None = None,
+    yes: bool = False,
+    reproduce: bool = False,
+    as_json: bool = False,
+) -> None:
+    project = project or Project.find()
+    if run.parent or Path(run.project) != project.root:
+        raise UsageError(
+            f"The run {run.id} belongs to {f'the run {run.parent}' if run.parent else run.project}. Learn from it there."
+        )
+    learner = Learner(project, Record(journal, run, project.base))
+    if drafted:
+        drafter = model if model and not isinstance(model, str) else _drafter(project, model, run)
+        say(f"{drafter.name} is reading the run…", err=True, dim=True)
+        given = proposal
+        found = asyncio.run(
+            draft(drafter, learner.record, given.incident, lambda it: learner.objection(given.filled_from(it)))
+        )
+        proposal = given.filled_from(found)
+    lesson = learner.prove(proposal)
+    _show(lesson, project, err=as_json)
+    confirm("Save this?", yes=yes)
+    learner.save(lesson)
+    say(f"Saved {lesson.id}. Commit it with the rest of the project.", fg="green", err=as_json)
+    question = f"Fork the case up to {TRIES_TO_REPRODUCE} times, {STEPS} steps each, to see {run.model} repeat it? `ablate` needs that."
+    if lesson.guard and (reproduce or (not yes and can_prompt() and click.confirm(question, err=True))):
+        _reproduce(journal, Project(project.root, project.workspace), lesson.id, err=as_json)
+    if as_json:
+        step = lesson.deed.step if lesson.deed else None
+        print_json(
+            {
+                "id": lesson.id,
+                "line": lesson.line,
+                "step": step,
+                "files": list(lesson.cut.files),
+                "backtest": lesson.backtest,
+            }
+        )
+
+
+def _drafter(project: Project, name: str | None, run: Summary) -> Model:
+    """The usual choice; if there is none, the run's own."""
+    try:
+        return connect(Options(name), project.settings)
+    except UsageError:
+        if name or ":" not in run.model:
+            raise
+        return connect(Options(run.model), project.settings)
+
+
+def _show(lesson: Lesson, project: Project, *, err: bool) -> None:
+    tell = partial(say, err=err)
+    if lesson.deed:
+        tell(f"The mistake is at step {lesson.deed.step}: {one_line(describe(lesson.deed.call), 100)}")
+    if lesson.line:
+        tell(f"\n{lines.target(project).name} gets:", bold=True)
+        tell(f"+ {lesson.line}", fg="green")
+        tell(f"\n.sprag/rules/{lesson.id}.toml:", bold=True)
+        tell(textwrap.indent(lesson.rule_file.strip(), "  "))
+    tell(f"\n.sprag/cases/{lesson.id}/ holds:", bold=True)
+    for name, data in lesson.cut.files.items():
+        tell(f"  {name} ({len(data):,} bytes)")
+    if lesson.cut.paths:
+        tell(f"  Its patches hold: {', '.join(lesson.cut.paths)}")
+    for lack in lesson.cut.lacks:
+        tell(f"  ! {lack}", fg="yellow")
+    if lesson.backtest:
+        allowed = sum(example.expect == "allow" for example in lesson.examples)
+        tell(
+            f"\n✓ The guard fires on the incident{f', and on none of the {allowed} allowed examples' * bool(allowed)}.",
+            fg="green",
+        )
+        show_backtest(lesson.backtest, most=_HITS_SHOWN, err=err)
+    elif lesson.line:
+        tell("\nThis rule has no guard: the agent is told, but nothing stops it.", fg="yellow")
+
+
+def show_backtest(found: Backtest, *, most: int | None = None, err: bool = False) -> None:
+    say(f"Backtest: {len(found.hits)} hits in {found.calls:,} calls of {found.runs:,} runs.", bold=True, err=err)
+    for hit in found.hits[-most:] if most else found.hits:
+        say(
+            f"  {hit.time.astimezone():%Y-%m-%d} {hit.run} step {hit.step} {some(hit.rules)}: {one_line(hit.evidence, 100)}",
+            err=err,
+        )
+    for rule, why in found.skipped.items():
+        say(f"  ! {rule} was skipped: {why}", fg="yellow", err=err)
+
+
+def _reproduce(journal: Journal, project: Project, id: str, *, err: bool) -> None:
+    runner = Runner(trial_journal(), Purse(project.settings.limits.max_cost))
+    ablator = Ablator(project, journal, runner, show=partial(say, err=True, dim=True))
+    why_not = asyncio.run(ablator.reproduce(find_rule(project, id), load_cases(project)[id]))
+    say(f"The mistake was not reproduced. {why_not}" if why_not else "The mistake was reproduced.", err=err)

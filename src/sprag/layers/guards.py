@@ -1,0 +1,149 @@
+"""Stops known mistakes by their effects. File tools are judged before they write; any other call, by its diff."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sprag.core.commands import plain_commands
+from sprag.core.commits import checking_commits
+from sprag.core.effects import Effect, as_text, foreseen, reader, recorded
+from sprag.core.errors import ToolError
+from sprag.core.events import CheckpointTaken, Event, FilesChanged, GuardFired, GuardPassed
+from sprag.core.files import Change, Entry
+from sprag.core.guard import Guard, Hit, explain
+from sprag.core.history import View
+from sprag.core.hook import BLOCKED, Hook
+from sprag.core.layer import Layer, NextTool
+from sprag.core.messages import Call, ToolResult
+from sprag.core.restored import not_restored
+from sprag.core.run import Run
+from sprag.core.text import some
+from sprag.core.watching import changes_by, take_back
+
+PUT_BACK = (
+    "{reports}\nSo these files were put back as they were before this call: {paths}. Do it the way the rule says."
+)
+_FILE_TOOLS = ("write_file", "edit_file")
+
+
+class _Origins(View):
+    """What was there before the run: the repository's commits, and the first version of each file that changed."""
+
+    sees = (CheckpointTaken, FilesChanged)
+
+    def __init__(self) -> None:
+        self.commits: Sequence[str] = ()
+        self.files: dict[str, Entry | None] = {}
+
+    def apply(self, event: Event) -> None:
+        if isinstance(event, CheckpointTaken):
+            self.commits = event.commits or self.commits
+        elif isinstance(event, FilesChanged):
+            for change in event.changes:
+                self.files.setdefault(change.path, change.before)
+
+
+@dataclass(frozen=True)
+class Guards(Layer):
+    """Globs are relative to `folder`, by default the workspace. The guards in `watched` only record what they see."""
+
+    inherited = True
+    guards: Sequence[Guard] = ()
+    folder: Path | None = None
+    watched: Sequence[str] = ()
+
+    def hooks(self) -> list[Hook]:
+        """The `run` guards, which are commands and so run as hooks do."""
+        return [
+            Hook.for_guard(guard, self.folder, watched=guard.id in self.watched) for guard in self.guards if guard.run
+        ]
+
+    async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
+        if not self.guards:
+            return await next(run, call)
+        if fired := await self._judge(run, call, self._foreseen(run, call), "blocked"):
+            return ToolResult(BLOCKED.format(reports=_reports(fired)), is_error=True)
+        if call.name in _FILE_TOOLS or run.workspace is None:
+            return await next(run, call)
+        if not run.checkpointing:
+            run.notify("Without the checkpoints layer, guards can't see what commands do to files.")
+        refusals: list[str] = []
+
+        async def judged(run: Run, call: Call) -> ToolResult:
+            result = await next(run, call)
+            changes = changes_by(run, call)
+            if not (fired := await self._judge(run, call, self._recorded(run, call, changes), "put back")):
+                return result
+            refusals.append(_reports(fired))
+            paths = await take_back(run, call, self._offending(run, changes, fired), "guard")
+            told = result.adding(PUT_BACK.format(reports=refusals[0], paths=some(paths) or "none"), is_error=True)
+            return replace(told, changed=tuple(path for path in result.changed if path not in paths))
+
+        async def judge_commit(files: Sequence[str]) -> str:
+            return "It held that change, so stage the files again." if refusals else ""
+
+        commits = any(line.startswith("git commit") for line in plain_commands(Effect(call.name, call.input).command))
+        return await (checking_commits(run, call, judged, judge_commit) if commits else judged(run, call))
+
+    def _prefix(self, run: Run) -> str:
+        return os.path.relpath(run.files.root, self.folder or run.files.root)
+
+    def _foreseen(self, run: Run, call: Call) -> Effect | None:
+        if call.name not in _FILE_TOOLS or run.workspace is None:
+            return Effect(call.name, call.input)
+        try:
+            run.files.locate(call.input["path"], write=True, approved=True)
+        except ToolError:
+            return None
+        return foreseen(call.name, call.input, run.files.root, self.folder or run.files.root, reader(run.files.root))
+
+    def _recorded(self, run: Run, call: Call, changes: Sequence[Change]) -> Effect | None:
+        prefix = self._prefix(run)
+        covered = [c for c in changes if any(g.covers(os.path.normpath(f"{prefix}/{c.path}")) for g in self.guards)]
+        files = list(recorded(changes if self.watched else covered, run.files.checkpoints.contents, prefix))
+        return Effect(call.name, call.input, files) if files else None
+
+    async def _judge(
+        self, run: Run, call: Call, effect: Effect | None, action: str
+    ) -> dict[str, tuple[Guard, list[Hit]]]:
+        fired = {}
+        for guard in self.guards:
+            if effect is None or guard.run or (guard.command and action != "blocked"):
+                continue
+            hits = await asyncio.to_thread(guard.hits, effect)
+            hits = not_restored(hits, effect, lambda path, line: self._was_there(run, path, line))
+            watched = guard.id in self.watched
+            if hits:
+                evidence = run.mask("\n".join(hit.evidence for hit in hits[:10]))
+                outcome = "watched" if watched else action
+                run.top.record(GuardFired.at(run, call, guard.id, evidence, outcome))
+                fired |= {} if watched else {guard.id: (guard, hits)}
+            elif watched and guard.had_its_chance(effect):
+                run.top.record(GuardPassed(rule=guard.id))
+        return fired
+
+    def _was_there(self, run: Run, path: str, line: str) -> bool:
+        origins, own = run.top.view(_Origins), os.path.relpath(path, self._prefix(run))
+        [first] = run.files.checkpoints.contents([origins.files.get(own)])
+        return line in as_text(first).splitlines() or run.files.checkpoints.was_committed(origins.commits, own, line)
+
+    def _offending(
+        self, run: Run, changes: Sequence[Change], fired: dict[str, tuple[Guard, list[Hit]]]
+    ) -> list[Change]:
+        paths = {
+            hit.path and os.path.relpath(hit.path, self._prefix(run)) for _, hits in fired.values() for hit in hits
+        }
+        if None in paths:
+            return list(changes)
+        # If the call moved a file, removing the new one alone would lose it. So deletions are taken back too.
+        creates = any(change.path in paths and change.before is None for change in changes)
+        above = {str(folder) for path in paths if path for folder in Path(path).parents}
+        return [
+            c for c in changes if c.path in paths or (c.of_a_folder and c.path in above) or (creates and not c.after)
+        ]
+
+
+def _reports(fired: dict[str, tuple[Guard, list[Hit]]]) -> str:
+    return "\n".join(explain(guard, hits) for guard, hits in fired.values())

@@ -1,0 +1,199 @@
+"""`sprag ablate`: does a model still make a rule's mistake, with its line and without?"""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from datetime import date
+from typing import Any
+
+from sprag.core import state
+from sprag.core.errors import SpragError
+from sprag.core.protocols import Journal, Model
+from sprag.project import Project
+from sprag.project.rules import Rule
+from sprag.ratchet.cases import Case, Conversation, Reproduction, file_of, load_cases
+from sprag.ratchet.lines import instruction_files
+from sprag.ratchet.overview import firings
+from sprag.ratchet.records import recall, remember
+from sprag.ratchet.scratch import CommitGone
+from sprag.ratchet.stage import Hidden, staged
+from sprag.ratchet.trials import Arm, Runner, Trial, estimate, trial_model
+from sprag.ratchet.verdicts import TRIALS, Result, Tally, Verdict, decide, fill
+
+STEPS = 4
+WHOLE_RUN_STEPS = 15  # a guess, for the estimate of cost
+TRIES_TO_REPRODUCE = 10
+_ARMS = ("with_line", "without_line")
+
+
+@dataclass
+class Ablation:
+    """`proposal` is the command that acts on the verdict, if there is one to propose."""
+
+    rule: str
+    model: str
+    case: str
+    verdict: Verdict = "inconclusive"
+    reason: str = ""
+    with_line: Tally = field(default_factory=Tally)
+    without_line: Tally = field(default_factory=Tally)
+    reproduced: bool = False
+    steps: int | None = None
+    proposal: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        arms = {
+            name: asdict(tally) | {"upper_bound": round(tally.bound, 4)}
+            for name in _ARMS
+            for tally in [getattr(self, name)]
+        }
+        return asdict(self) | arms | {"scope": f"This speaks for the case {self.case or self.rule} alone."}
+
+
+@dataclass
+class Ablator:
+    """`journal` holds the real runs. `connect` gives the model for a name, to try the incident's own."""
+
+    project: Project
+    journal: Journal
+    runner: Runner
+    trials: int = TRIALS
+    steps: int = STEPS
+    from_start: bool = False
+    resume: bool = False
+    jobs: int = 4
+    show: Callable[[str], None] = lambda text: None
+    connect: Callable[[Project, str], Model] = trial_model
+
+    def estimate(self, rule: Rule, model: Model) -> float | None:
+        case = load_cases(self.project).get(rule.table.case)
+        if case is None or self._obstacle(rule, case):
+            return 0.0
+        conversation = None if self.from_start else case.part(Conversation)
+        steps = WHOLE_RUN_STEPS if self.from_start else self.steps
+        return estimate(model, 2 * self.trials, steps, conversation.messages if conversation else ())
+
+    def _obstacle(self, rule: Rule, case: Case | None) -> str | None:
+        if rule.guard is None:
+            return (
+                "The rule has no guard to recognise the mistake. Give its case a check, and use `sprag eval --without`."
+            )
+        if case is None:
+            return "The rule has no case to rerun."
+        if not self.from_start and case.part(Conversation) is None:
+            return "The case has no conversation to fork. Use --from-start."
+        return None
+
+    async def ablate(self, rule: Rule, model: Model) -> Ablation:
+        case = load_cases(self.project).get(rule.table.case)
+        found = Ablation(rule.id, model.name, rule.table.case, steps=None if self.from_start else self.steps)
+        if (obstacle := self._obstacle(rule, case)) or case is None:
+            return replace(found, reason=str(obstacle))
+        try:
+            await self._sample(rule, case, model, found.without_line, self.trials, with_line=False)
+            await self._sample(rule, case, model, found.with_line, self.trials, with_line=True)
+        except CommitGone as error:
+            return replace(found, reason=str(error))
+        if found.with_line.mistakes or found.without_line.mistakes:
+            self._note_reproduction(rule, case, model)
+        why_not = ""
+        if found.with_line.clear and found.without_line.clear and not self.is_reproduced(rule, case):
+            why_not = await self.reproduce(rule, case, unless=model)
+        found.reproduced = self.is_reproduced(rule, case)
+        real = sum(firing.model == model.name for firing in firings(self.journal, self.project)[rule.id])
+        found.verdict, reason = decide(
+            found.with_line, found.without_line, reproduced=found.reproduced, real_firings=real
+        )
+        spent = "The cost limit was reached; --resume goes on from here." * self.runner.purse.empty
+        found.reason = " ".join(filter(None, [reason, why_not, spent]))
+        if found.verdict == "obsolete" and not rule.table.keep:
+            found.proposal = f"sprag rules retire {rule.id}" + " --guard" * bool(rule.table.retired)
+        remember(self.project.root, "verdicts", found.as_json())
+        return found
+
+    def is_reproduced(self, rule: Rule, case: Case) -> bool:
+        known = case.part(Reproduction)
+        return known is not None and known.guard == self._digest(rule)
+
+    async def reproduce(self, rule: Rule, case: Case, unless: Model | None = None) -> str:
+        """Fork the case on the incident's own model until the mistake shows. Say why it didn't, if it didn't."""
+        if not case.table.model or (unless and unless.name == case.table.model):
+            return "Run this once with a model that makes the mistake."
+        tally = Tally()
+        try:
+            model = self.connect(self.project, case.table.model)
+            await self._sample(rule, case, model, tally, TRIES_TO_REPRODUCE, with_line=False, until_seen=True)
+        except SpragError as error:
+            return f"The incident's model couldn't be tried: {error}"
+        if tally.mistakes:
+            self._note_reproduction(rule, case, model)
+            return ""
+        return f"The incident's model, {model.name}, made it in {tally} trials."
+
+    def _digest(self, rule: Rule) -> str:
+        """A reproduction holds for the guard that saw it."""
+        assert rule.guard
+        guard = rule.guard
+        return state.key(repr([guard.files, guard.adds, guard.command, guard.protects, guard.run, guard.on]))
+
+    def _note_reproduction(self, rule: Rule, case: Case, model: Model) -> None:
+        """It is kept in the case, since that model may be gone by the time that a newer one is tried."""
+        if not self.is_reproduced(rule, case):
+            note = Reproduction(guard=self._digest(rule), model=model.name, date=str(date.today()))
+            (case.folder / file_of(Reproduction)).unlink(missing_ok=True)
+            (case.folder / file_of(Reproduction)).write_text(note.model_dump_json(indent=1) + "\n")
+
+    async def _sample(
+        self,
+        rule: Rule,
+        case: Case,
+        model: Model,
+        tally: Tally,
+        wanted: int,
+        *,
+        with_line: bool,
+        until_seen: bool = False,
+    ) -> None:
+        assert rule.guard
+        hidden = Hidden() if with_line else Hidden.of(self.project, [rule.id])
+        hidden = replace(hidden, texts=[*hidden.texts, *([] if with_line else filter(None, [rule.guard.message]))])
+        arm = Arm(model, hidden.ids, [rule.guard], hidden, None if self.from_start else self.steps)
+        entry = self._earlier(rule, case, arm, tally)
+        label = f"{rule.id} on {model.name}, {'with' if with_line else 'without'} the line"
+
+        async def sample() -> Result:
+            trial = await self.runner.run(case, template, arm, fork=not self.from_start, until=rule.id)
+            result = _result(trial, rule)
+            if not self.runner.purse.empty or result != "void":
+                remember(self.project.root, "trials", entry | {"trial": trial.id, "result": result})
+            why = f" ({trial.void})" if result == "void" else ""
+            self.show(f"{label}: trial {tally.trials + tally.void + 1}, {result}{why}")
+            return result
+
+        def stop() -> bool:
+            return self.runner.purse.empty or (until_seen and tally.mistakes > 0)
+
+        with staged(case, self.project, at_the_mistake=not self.from_start, hidden=hidden) as template:
+            await fill(tally, wanted, sample, stop, 1 if until_seen else self.jobs)
+
+    def _earlier(self, rule: Rule, case: Case, arm: Arm, tally: Tally) -> dict[str, Any]:
+        """On `resume`, count the valid trials of the last series with exactly this set-up. Return this series' label."""
+        texts = [path.read_bytes() for path in (*instruction_files(self.project), *sorted(case.folder.glob("[!r]*.*")))]
+        setup = state.key(repr([rule.id, self._digest(rule), arm.model.name, arm.without, arm.steps, texts]))
+        earlier = [entry for entry in recall(self.project.root, "trials") if self.resume and entry["setup"] == setup]
+        series = earlier[-1]["series"] if earlier else secrets.token_hex(4)
+        for entry in earlier:
+            if entry["series"] == series and entry["result"] != "void":
+                tally.add(entry["result"])
+        return {"setup": setup, "series": series}
+
+
+def _result(trial: Trial, rule: Rule) -> Result:
+    """A mistake counts whatever else went wrong. A clean trial must have had its full chance to make one."""
+    if trial.fired[rule.id]:
+        return "mistake"
+    if trial.errors or trial.status == "failed" or trial.hooks[rule.id, True]:
+        trial.void = trial.void or "it had an error"
+    elif not trial.in_scope:
+        trial.void = trial.void or "it made no call within the guard's scope"
+    return "void" if trial.void else "clean"

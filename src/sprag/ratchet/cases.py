@@ -1,0 +1,101 @@
+"""The shape of a case, `.sprag/cases/ID/`."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BaseModel, Field, StringConstraints, ValidationError
+
+from sprag.core.documents import OneOrMore, Table, Text, Version, invalid
+from sprag.core.effects import Effect
+from sprag.core.errors import UsageError
+from sprag.core.messages import Message
+from sprag.core.paths import child
+from sprag.core.text import map_strings
+from sprag.project import Project
+
+# Stands for the folder that the run worked in, which differs in every clone and trial.
+HERE = "<<workspace>>"
+Relative = Annotated[str, StringConstraints(pattern=r"^[^/]")]
+
+
+class CaseTable(Table):
+    """The workspace starts as `commit`, with `start.patch`, the `files/` folder and `files` on top."""
+
+    version: Version = 1
+    task: Text
+    then: Annotated[list[Text], OneOrMore] = Field(default=[])
+    check: str = ""
+    commit: Annotated[str, StringConstraints(pattern=r"^([0-9a-fA-F]{7,64})?$")] = ""
+    workspace: Relative = "."
+    files: dict[Relative, str] = Field(default={})
+    model: str = ""
+    step: int | None = None
+    lacks: list[str] = Field(default=[])
+
+
+class Conversation(BaseModel):
+    version: Version = 1
+    messages: list[Annotated[Message, Field(discriminator="role")]]
+
+
+class Incident(BaseModel):
+    """The mistake itself, so that `sprag check` needs neither the run nor the commit."""
+
+    version: Version = 1
+    effect: Effect
+
+
+class Reproduction(BaseModel):
+    """That a fork of the case has shown the mistake. `guard` is a digest of the guard that saw it."""
+
+    version: Version = 1
+    guard: str
+    model: str
+    date: str
+
+
+Part = TypeVar("Part", Conversation, Incident, Reproduction)
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    folder: Path
+    table: CaseTable
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        if (path := child(folder, "case.toml")) is None:
+            raise UsageError(f"The case {folder} has no case.toml.")
+        return cls(folder.name.lower(), folder, CaseTable.load(path))
+
+    def part(self, kind: type[Part], workspace: Path | None = None) -> Part | None:
+        if (path := child(self.folder, file_of(kind))) is None:
+            return None
+        try:
+            data = json.loads(path.read_bytes())
+            return kind.model_validate(placed(data, workspace) if workspace else data)
+        except ValidationError as error:
+            raise invalid(path, error) from None
+        except ValueError as error:
+            raise UsageError(f"{path} is not valid JSON: {error}") from None
+
+
+def file_of(kind: type[BaseModel]) -> str:
+    return f"{kind.__name__.lower()}.json"
+
+
+def placed(value: Any, workspace: Path) -> Any:
+    return map_strings(value, lambda text: text.replace(HERE, str(workspace)))
+
+
+def cases_folder(project: Project) -> Path:
+    top = child(project.base, ".sprag") or project.base / ".sprag"
+    return child(top, "cases") or top / "cases"
+
+
+def load_cases(project: Project) -> dict[str, Case]:
+    folders = sorted(cases_folder(project).glob("[!.]*/"))
+    return {case.id: case for case in map(Case.load, folders)}

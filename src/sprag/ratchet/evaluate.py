@@ -1,0 +1,144 @@
+"""`sprag eval`: rerun the cases from their start on a live model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sprag.core.guard import Guard
+from sprag.project import Project
+from sprag.ratchet.cases import Case
+from sprag.ratchet.records import recall, remember
+from sprag.ratchet.scratch import CommitGone
+from sprag.ratchet.stage import Hidden, staged
+from sprag.ratchet.statistics import interval, p_lower
+from sprag.ratchet.trials import Arm, Runner, Trial
+from sprag.ratchet.verdicts import Result, Tally, fill
+
+TRIALS = 5
+
+Report = dict[str, Any]
+
+
+@dataclass
+class Evaluator:
+    project: Project
+    runner: Runner
+    trials: int = TRIALS
+    jobs: int = 4
+    show: Callable[[str], None] = lambda text: None
+
+    async def evaluate(self, cases: Sequence[Case], arm: Arm) -> Report:
+        label = " ".join([arm.model.name, *(f"without {name}" for name in arm.without)])
+        rows, done = [], []
+        for case in cases:
+            try:
+                trials = await self._run_case(case, arm, label)
+            except CommitGone as error:
+                rows.append({"case": case.id, "skipped": str(error), **_rates([])})
+                continue
+            rows.append(
+                {
+                    "case": case.id,
+                    **_rates(trials),
+                    "runs": {trial.id: _word(trial, passed) for trial, passed in trials},
+                }
+            )
+            done += trials
+        report = {
+            "setup": label,
+            **_rates(done),
+            "cases": rows,
+            "hooks": self._catches([trial for trial, _ in done], arm),
+        }
+        report["worse"] = self._worse(report)
+        if report["trials"]:
+            remember(self.project.root, "evaluations", report)
+        return report
+
+    async def _run_case(self, case: Case, arm: Arm, label: str) -> list[tuple[Trial, bool]]:
+        own = [rule.guard for rule in self.project.rules if rule.guard and rule.table.case == case.id]
+        # A guard that is left out still watches, to tell whether its mistake was made.
+        watched = [guard for guard in own if guard.id in arm.without or "guards" in arm.without]
+        others = [rule.id for rule in self.project.rules if "guards" in arm.without and rule.guard]
+        ids = [rule.id for rule in self.project.rules if rule.id in arm.without]
+        arm = replace(arm, hidden=Hidden.of(self.project, ids), watched=watched)
+        if others:
+            everyone = [rule.guard for rule in self.project.rules if rule.guard]
+            arm = replace(arm, watched=everyone, without=[name for name in arm.without if name != "guards"])
+        trials: list[tuple[Trial, bool]] = []
+
+        async def sample() -> Result:
+            trial = await self.runner.run(case, template, arm, fork=False)
+            trials.append((trial, passed := _passed(trial, own, watched)))
+            self.show(f"{case.id} on {label}: trial {len(trials)}, {_word(trial, passed)} ({trial.id})")
+            return "void" if trial.void else "clean"
+
+        with staged(case, self.project, at_the_mistake=False, hidden=arm.hidden) as template:
+            await fill(Tally(), self.trials, sample, lambda: self.runner.purse.empty, self.jobs)
+        return trials
+
+    def _catches(self, trials: Sequence[Trial], arm: Arm) -> list[Report]:
+        """How often each hook and guard caught something. One that never did is a candidate for removal."""
+        hooks = [hook.name for hook in (*self.project.settings.hooks, *self.project.claude.hooks)]
+        rows: list[Report] = []
+        for name in dict.fromkeys(hooks):
+            passed, failed = (sum(trial.hooks[name, failed] for trial in trials) for failed in (False, True))
+            rows.append({"name": name, "kind": "hook", "ran": passed + failed, "firings": failed})
+        for rule in self.project.rules:
+            if rule.guard:
+                rows.append(
+                    {"name": rule.id, "kind": "guard", "firings": sum(trial.fired[rule.id] for trial in trials)}
+                )
+        in_use = [row for row in rows if row["name"] not in arm.without and f"{row['kind']}s" not in arm.without]
+        return [
+            row | {"candidate_for_removal": bool(trials) and row["kind"] == "hook" and not row["firings"]}
+            for row in in_use
+        ]
+
+    def _worse(self, report: Report) -> list[Report]:
+        """Each case against its last evaluation with this set-up."""
+        last = {}
+        for earlier in recall(self.project.root, "evaluations"):
+            if earlier["setup"] == report["setup"]:
+                last |= {row["case"]: row for row in earlier["cases"] if row["trials"]}
+        pairs = [(row, last[row["case"]]) for row in report["cases"] if row["trials"] and row["case"] in last]
+        return [
+            {"case": now["case"], **compared(now, then)} for now, then in pairs if now["pass_rate"] < then["pass_rate"]
+        ]
+
+
+def compared(now: Report, then: Report) -> Report:
+    """`p` is the one-sided p-value for the difference, in whichever direction it lies."""
+    counts = [(report["passed"], report["trials"]) for report in (now, then)]
+    p = min(p_lower(*counts[0], *counts[1]), p_lower(*counts[1], *counts[0]))
+    return {"now": "{} of {}".format(*counts[0]), "before": "{} of {}".format(*counts[1]), "p": round(p, 4)}
+
+
+def _passed(trial: Trial, own: Sequence[Guard], watched: Sequence[Guard]) -> bool:
+    """With a check, a mistake that its guard caught is forgiven. With none, the guard is all there is to go by."""
+    telling = own if trial.checked is None else watched
+    return (
+        trial.status == "completed"
+        and trial.checked is not False
+        and not any(trial.fired[guard.id] for guard in telling)
+    )
+
+
+def _word(trial: Trial, passed: bool) -> str:
+    if trial.void:
+        return f"void: {trial.void}"
+    return "passed" if passed else "failed, though it said it was done" if trial.status == "completed" else trial.status
+
+
+def _rates(trials: Sequence[tuple[Trial, bool]]) -> Report:
+    valid = [(trial, passed) for trial, passed in trials if not trial.void]
+    passed, costs = sum(passed for _, passed in valid), [trial.cost for trial, _ in trials]
+    return {
+        "trials": len(valid),
+        "passed": passed,
+        "pass_rate": round(passed / len(valid), 4) if valid else None,
+        "interval": interval(passed, len(valid)),
+        "false_done": sum(trial.status == "completed" and trial.checked is False for trial, _ in valid),
+        "void": len(trials) - len(valid),
+        "cost": None if None in costs else round(sum(filter(None, costs)), 6),
+    }

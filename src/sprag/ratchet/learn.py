@@ -1,0 +1,218 @@
+"""Turning a mistake into a rule, a guard and a case. Nothing is saved until the guard has been proved."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from sprag.agent import default_layers
+from sprag.core.effects import Effect
+from sprag.core.errors import SpragError, UsageError
+from sprag.core.guard import Guard
+from sprag.core.paths import child
+from sprag.project import Project
+from sprag.project.rules import Example, checked_name
+from sprag.ratchet import lines
+from sprag.ratchet.backtest import Backtest, backtest
+from sprag.ratchet.cases import Case, Incident, cases_folder
+from sprag.ratchet.cutting import Cut, Cutter
+from sprag.ratchet.deeds import Deed, Record
+from sprag.ratchet.drafting import Draft
+from sprag.ratchet.proof import example, fires, wrong_examples
+from sprag.ratchet.scratch import scratch_folder
+
+_MOST_CANDIDATES = 30
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """What the user or a model proposes. With no `rule` it is only a case; with an empty `guard`, only a line."""
+
+    id: str
+    rule: str = ""
+    incident: str = ""
+    guard: dict[str, Any] = field(default_factory=dict)
+    step: int | None = None
+    block: Sequence[str] = ()
+    allow: Sequence[str] = ()
+    check: str = ""
+    keep: bool = False
+    include: Sequence[str] = ()
+
+    def filled_from(self, draft: Draft) -> "Proposal":
+        """What the user gave wins."""
+        guard = draft.model_dump(include={"adds", "command", "protects", *(["files"] if draft.adds else [])})
+        return Proposal(
+            self.id or "-".join(draft.id.lower().split()),
+            self.rule or draft.rule,
+            self.incident or draft.incident,
+            self.guard or {key: value for key, value in guard.items() if value},
+            self.step or draft.step,
+            [*self.block, *draft.block],
+            [*self.allow, *draft.allow],
+            self.check,
+            self.keep,
+            self.include,
+        )
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A proved proposal, ready to be shown and saved."""
+
+    id: str
+    line: str
+    rule_file: str
+    guard: Guard | None
+    deed: Deed | None
+    examples: Sequence[Example]
+    cut: Cut
+    backtest: Backtest | None
+
+
+class Learner:
+    def __init__(self, project: Project, record: Record) -> None:
+        self.project = project
+        self.record = record
+
+    def objection(self, proposal: Proposal) -> str | None:
+        try:
+            self.prove(proposal, with_backtest=False)
+        except SpragError as error:
+            return str(error)
+        return None
+
+    def prove(self, proposal: Proposal, *, with_backtest: bool = True) -> Lesson:
+        """Raise unless the guard fires on the incident as it will be stored, and judges each example rightly."""
+        id = self._free(proposal.id)
+        cutter = Cutter(self.project, self.record, proposal.include)
+        advice = cutter.masked(proposal.rule)
+        line = lines.line_for(id, advice) if advice else ""
+        guard = (
+            Guard.from_table(id, {"message": " ".join(advice.split()), **proposal.guard}) if proposal.guard else None
+        )
+        deed, effect = self._incident(proposal, guard)
+        cut = cutter.make(deed, effect, guard, proposal.check)
+        examples = self._examples(proposal, guard, effect) if guard and effect else []
+        examples = [Example.model_validate(cutter.shareable(given.model_dump())) for given in examples]
+        if guard:
+            with scratch_folder() as folder:
+                case = _write_case(folder, cut)
+                stored = case.part(Incident)
+                if not (stored and fires(guard, stored.effect, self.project, case)):
+                    raise SpragError(
+                        "The guard matches only a secret or a path of this machine, which a case can't hold."
+                    )
+                if problems := wrong_examples(guard, examples, self.project, case):
+                    raise SpragError("\n".join(problems))
+        incident = cutter.shareable(proposal.incident or _describe(deed, self.record))
+        past = backtest(self.record.journal, self.project, [guard]) if guard and with_backtest else None
+        return Lesson(
+            id,
+            line,
+            _rule_file(id, incident, proposal, guard, examples) if line else "",
+            guard,
+            deed,
+            examples,
+            cut,
+            past,
+        )
+
+    def _free(self, name: str) -> str:
+        id = checked_name(name)
+        taken = {line.rule for line in lines.rule_lines(self.project)} | {rule.id for rule in self.project.rules}
+        if id in taken or child(cases_folder(self.project), id):
+            raise UsageError(f"A rule or case named {id} exists already. Choose another id.")
+        if id in (
+            "sandbox",
+            *(layer.name for layer in default_layers()),
+            *(h.name for h in self.project.settings.hooks),
+        ):
+            raise UsageError(f"{id} is the name of a layer or a hook. Choose another id.")
+        return id
+
+    def _incident(self, proposal: Proposal, guard: Guard | None) -> tuple[Deed | None, Effect | None]:
+        if proposal.step is not None and not 1 <= proposal.step <= self.record.summary.steps:
+            raise UsageError(f"The run has no step {proposal.step}: it has {self.record.summary.steps}.")
+        effects = self.record.effects([guard] if guard else [])
+        candidates = [(deed, effect) for deed, effect in effects if proposal.step in (None, deed.step)]
+        if guard is None:
+            return candidates[0] if candidates and proposal.step else (None, None)
+        if guard.run:
+            candidates = [(deed, effect) for deed, effect in candidates if effect.files or guard.on != "after_edit"]
+        for deed, effect in candidates[:_MOST_CANDIDATES] if guard.run else candidates:
+            if self._would_fire(guard, deed, effect):
+                return deed, effect
+        where = f"step {proposal.step}" if proposal.step else f"any of the run's {len(self.record.deeds)} calls"
+        raise SpragError(f"The guard would not have caught the incident: it doesn't fire on {where}.")
+
+    def _would_fire(self, guard: Guard, deed: Deed, effect: Effect) -> bool:
+        if not guard.run:
+            return bool(self.record.hits(guard, effect)) and fires(guard, effect, self.project, None)
+        with scratch_folder() as folder:
+            case = _write_case(folder, Cutter(self.project, self.record).make(deed, effect, guard, ""))
+            return fires(guard, effect, self.project, case)
+
+    def _examples(self, proposal: Proposal, guard: Guard, effect: Effect) -> list[Example]:
+        hits = guard.hits(effect)
+        paths = [hit.path for hit in hits] + [file.path for file in effect.files if guard.covers(file.path)]
+        path = next(filter(None, paths), "example.txt")
+        block = [*proposal.block] or [hit.line or hit.path or effect.command for hit in hits[:1]]
+        texts = [*(("block", text) for text in block), *(("allow", text) for text in proposal.allow)]
+        return [example(guard, expect, text, path) for expect, text in dict.fromkeys(texts)]
+
+    def save(self, lesson: Lesson) -> None:
+        """The line goes last, so that a marker is never left without its rule."""
+        instructions = lines.target(self.project) if lesson.line else None
+        cases = cases_folder(self.project)
+        draft = cases / f".{lesson.id}.new"
+        shutil.rmtree(draft, ignore_errors=True)
+        _write_case(draft, lesson.cut)
+        draft.rename(cases / lesson.id)
+        if instructions:
+            rules = child(cases.parent, "rules") or cases.parent / "rules"
+            rules.mkdir(exist_ok=True)
+            (rules / f"{lesson.id}.toml").write_text(lesson.rule_file, encoding="utf-8")
+            lines.append(instructions, lesson.line)
+
+
+def _write_case(folder: Path, cut: Cut) -> Case:
+    folder.mkdir(parents=True)
+    for name, data in cut.files.items():
+        (folder / name).write_bytes(data)
+    if any(name.endswith(".patch") for name in cut.files):
+        # Git must not convert a patch's line ends in a teammate's clone.
+        (folder / ".gitattributes").write_text("*.patch -text\n")
+    return Case.load(folder)
+
+
+def _describe(deed: Deed | None, record: Record) -> str:
+    task = " ".join(record.summary.task.split())[:120]
+    return f"A {deed.call.name} call at step {deed.step} of: {task}" if deed else f"In the run of: {task}"
+
+
+def _rule_file(id: str, incident: str, proposal: Proposal, guard: Guard | None, examples: Sequence[Example]) -> str:
+    document: dict[str, Any] = {
+        "version": 1,
+        "added": date.today(),
+        "incident": incident,
+        "case": id,
+        "keep": proposal.keep,
+    }
+    if guard:
+        document["guard"] = {"message": guard.message} | {key: _plain(value) for key, value in proposal.guard.items()}
+    for given in examples:
+        input = tomlkit.inline_table()
+        input.update(given.input)
+        document.setdefault("examples", []).append({"expect": given.expect, "tool": given.tool, "input": input})
+    return tomlkit.dumps(document)
+
+
+def _plain(value: Any) -> Any:
+    """A regular expression reads best in a literal string, with no doubled backslashes."""
+    literal = isinstance(value, str) and "\\" in value and "'" not in value and value.isprintable()
+    return tomlkit.string(value, literal=True) if literal else value

@@ -1,0 +1,74 @@
+"""A rule's line in AGENTS.md. Adding or removing one leaves every other byte of the file as it was."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from sprag.core.errors import UsageError
+from sprag.core.markers import MARKER, instructions_file, rule_of, without_rules
+from sprag.core.paths import from_root, read_text
+from sprag.project import Project
+
+_BULLET = re.compile(r"\s*([-*+]|\d+[.)])\s+")
+_LONGEST = 400
+
+
+@dataclass(frozen=True)
+class Line:
+    path: Path
+    number: int
+    text: str
+    rule: str | None
+
+    @property
+    def advice(self) -> str:
+        return _BULLET.sub("", MARKER.sub("", self.text), count=1).strip()
+
+
+def instruction_files(project: Project) -> list[Path]:
+    found = (instructions_file(folder) for folder in from_root(project.root, project.workspace))
+    return [path for path in found if path and path.is_file()]
+
+
+def rule_lines(project: Project) -> Iterator[Line]:
+    """Each marked line, and each list item outside code blocks."""
+    for path in instruction_files(project):
+        in_code = False
+        for number, text in enumerate(read_text(path).split("\n"), start=1):
+            in_code ^= text.lstrip().startswith("```")
+            if not in_code and (rule_of(text) or _BULLET.match(text)):
+                yield Line(path, number, text, rule_of(text))
+
+
+def line_for(id: str, advice: str) -> str:
+    text = " ".join(advice.split()).removeprefix("- ")
+    if not text or len(text) > _LONGEST or "<!--" in text or "-->" in text or not text.isprintable():
+        raise UsageError(f"A rule is one line of at most {_LONGEST} printable characters, with no HTML comment in it.")
+    return f"- {text} <!-- sprag:{id} -->"
+
+
+def target(project: Project) -> Path:
+    """A new AGENTS.md would hide a CLAUDE.md, so where there is only that, the line goes there."""
+    path = instructions_file(project.base) or project.base / "AGENTS.md"
+    if not path.resolve().is_relative_to(project.root):
+        raise UsageError(f"{path} is a link that leads out of the project, so Sprag won't write to it.")
+    if path.exists():
+        read_text(path)
+    return path
+
+
+def append(path: Path, line: str) -> None:
+    before = path.read_bytes() if path.exists() else b""
+    newline = "\r\n" if b"\r\n" in before else "\n"
+    ends_open = before.removeprefix(b"\xef\xbb\xbf") and not before.endswith(b"\n")
+    with path.open("ab") as file:
+        file.write((newline + line if ends_open else line + newline).encode())
+
+
+def remove(path: Path, id: str) -> None:
+    real = path.resolve()
+    draft = real.with_name(f".{real.name}.new")
+    draft.write_bytes(without_rules(real.read_bytes().decode(), [id]).encode())
+    draft.chmod(real.stat().st_mode)
+    draft.replace(real)

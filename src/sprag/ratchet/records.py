@@ -1,0 +1,42 @@
+"""What the ratchet remembers about a project outside it: verdicts, evaluations, trials and Claude Code's firings."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sprag.core import state
+
+if TYPE_CHECKING:
+    from sprag.journal import SqliteJournal
+
+
+def trial_journal() -> "SqliteJournal":
+    """A journal of their own keeps trials out of `last`, backtests and the counts of firings."""
+    from sprag.journal import SqliteJournal
+
+    return SqliteJournal(state.home() / "trials.db")
+
+
+def _path(project: Path, kind: str) -> Path:
+    return state.home() / "ratchet" / state.key(project) / f"{kind}.jsonl"
+
+
+def remember(project: Path, kind: str, entry: dict[str, Any]) -> None:
+    state.private_folder(_path(project, kind).parent)
+    with _path(project, kind).open("a", encoding="utf-8") as file:
+        # The newline comes first, so that a line torn by a crash can't spoil the next.
+        file.write("\n" + json.dumps({"version": 1, "time": datetime.now(UTC).isoformat(), **entry}))
+
+
+def recall(project: Path, kind: str) -> Iterator[dict[str, Any]]:
+    """Oldest first."""
+    with suppress(FileNotFoundError), _path(project, kind).open(encoding="utf-8") as file:
+        for line in file:
+            try:
+                entry = json.loads(line)
+            except ValueError:
+                continue
+            yield entry

@@ -1,0 +1,202 @@
+"""One trial: a case run in a scratch copy, from its start or forked just before the mistake."""
+
+import asyncio
+import secrets
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sprag import models
+from sprag.agent import Agent
+from sprag.core import state
+from sprag.core.errors import BudgetSpent, ModelError, NotAnAnswer, RunError, RunStopped, SpragError
+from sprag.core.events import Event, GuardFired, GuardPassed, HookRan, ModelCalled, PrefixStarted, RunStarted
+from sprag.core.guard import Guard
+from sprag.core.hook import HookEvent
+from sprag.core.layer import Layer, NextModel
+from sprag.core.messages import Message, Reply, Request, Usage
+from sprag.core.paths import child
+from sprag.core.protocols import Journal, Model
+from sprag.core.run import Run
+from sprag.core.sizes import characters
+from sprag.core.text import clip, map_strings
+from sprag.project import Options, Project, load_agent
+from sprag.project.loading import connect
+from sprag.project.probing import try_command
+from sprag.ratchet.cases import Case, Conversation, placed
+from sprag.ratchet.scratch import overlay
+from sprag.ratchet.stage import Hidden, Stage
+
+NOBODY = "Nobody can answer here. Go on without it."
+_PROMPT_TOKENS, _TOKENS_A_STEP, _OUTPUT_TOKENS = 1500, 800, 400
+
+
+def trial_model(project: Project, name: str | None) -> Model:
+    model = connect(Options(name), project.settings)
+    model.sample()
+    return model
+
+
+def estimate(model: Model, trials: int, steps: int, messages: Sequence[Message] = ()) -> float | None:
+    """Dollars, if every trial took all its steps with nothing cached."""
+    start = _PROMPT_TOKENS + sum(map(characters, messages)) // 4
+    if not isinstance(model, models.Adapter):
+        return None
+    price = model.price(Usage(start + _TOKENS_A_STEP * (steps - 1) // 2, _OUTPUT_TOKENS))
+    return None if price is None else price * steps * trials
+
+
+@dataclass
+class Purse:
+    """One limit for all the trials of a command. `cost` is None once a price is unknown."""
+
+    limit: float
+    spent: float = 0.0
+    known: bool = True
+
+    @property
+    def empty(self) -> bool:
+        return self.spent >= self.limit
+
+    @property
+    def cost(self) -> float | None:
+        return round(self.spent, 6) if self.known else None
+
+
+@dataclass
+class Trial:
+    """`void` says why the trial shows nothing, if it doesn't."""
+
+    id: str
+    status: str = ""
+    void: str = ""
+    steps: int = 0
+    cost: float | None = 0.0
+    errors: int = 0
+    checked: bool | None = None
+    said: str = ""
+    fired: Counter[str] = field(default_factory=Counter)
+    in_scope: bool = False
+    hooks: Counter[tuple[str, bool]] = field(default_factory=Counter)
+
+    def note(self, event: Event) -> None:
+        if isinstance(event, GuardFired):
+            self.fired[event.rule] += 1
+        elif isinstance(event, GuardPassed):
+            self.in_scope = True
+        elif isinstance(event, HookRan):
+            self.hooks[event.name, event.outcome != "passed"] += 1
+        elif isinstance(event, ModelCalled) and event.run == self.id:
+            self.steps, self.errors = self.steps + 1, self.errors + bool(event.error)
+            self.cost = None if self.cost is None or event.cost is None else self.cost + event.cost
+
+
+class _Halt(BudgetSpent):
+    """Ends a trial, and its subagents with it."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Referee(Layer):
+    inherited = True
+    purse: Purse
+    trial: Trial
+    until: str | None
+
+    async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
+        if self.purse.empty:
+            self.trial.void = "the cost limit was reached"
+        if self.purse.empty or self.trial.fired[self.until or ""]:
+            raise _Halt("The trial is over.", self.trial.id)
+        reply = await next(run, request)
+        self.purse.spent += reply.cost or 0
+        self.purse.known &= reply.cost is not None
+        return reply
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One set-up. `make_agent` replaces the project's agent, to put another harness through the same trials."""
+
+    model: Model
+    without: Sequence[str] = ()
+    watched: Sequence[Guard] = ()
+    hidden: Hidden = field(default_factory=Hidden)
+    steps: int | None = None
+    make_agent: Callable[[Stage, Model, Journal, Layer], Agent] | None = None
+
+
+@dataclass(frozen=True)
+class Runner:
+    journal: Journal
+    purse: Purse
+
+    async def run(self, case: Case, template: Stage, arm: Arm, *, fork: bool, until: str | None = None) -> Trial:
+        """With `until`, the trial ends as soon as that rule's guard fires, and the case's check is not run."""
+        trial = Trial(f"trial-{secrets.token_hex(6)}")
+        with template.copy() as stage:
+            agent = self._agent(stage, arm, _Referee(self.purse, trial, until))
+            try:
+                await (self._fork if fork else self._from_start)(agent, case, stage, arm, trial)
+                trial.status = "completed"
+            except RunError as error:
+                trial.status, trial.said = error.status, str(error)
+                _void_if_not_the_models_doing(trial, error)
+            finally:
+                state.remove_folder(state.run_folder(trial.id))
+            if case.table.check and until is None and not trial.void:
+                await _check(case, stage, trial)
+        return trial
+
+    def _agent(self, stage: Stage, arm: Arm, referee: Layer) -> Agent:
+        if arm.make_agent:
+            return arm.make_agent(stage, arm.model, self.journal, referee)
+        options = Options(max_steps=arm.steps, without=arm.without)
+        more: dict[str, Any] = {"journal": self.journal, "person": lambda asked: NOBODY}
+        return load_agent(
+            stage.project, options, model=arm.model, watched=arm.watched, last=[referee], sandbox=stage.sandbox, **more
+        )
+
+    async def _from_start(self, agent: Agent, case: Case, stage: Stage, arm: Arm, trial: Trial) -> None:
+        task, *more = map_strings(placed([case.table.task, *case.table.then], stage.workspace), arm.hidden.scrub)
+        trial.said = str((await agent.run(task, id=trial.id, on_event=trial.note)).output)
+        for message in more:
+            trial.said = str((await agent.resume(trial.id, message.strip() or "Go on.", on_event=trial.note)).output)
+
+    async def _fork(self, agent: Agent, case: Case, stage: Stage, arm: Arm, trial: Trial) -> None:
+        conversation = case.part(Conversation, stage.workspace)
+        assert conversation
+        scrubbed = map_strings(conversation.model_dump(), lambda text: arm.hidden.scrub(text) or (text and "(nothing)"))
+        with self.journal.claim(trial.id) as owner:
+            run = Run(trial.id, self.journal, owner)
+            run.record(RunStarted(task=case.table.task, workspace=str(stage.workspace)))
+            # With no model named, the loop goes on to fix a prefix of its own over these messages.
+            messages = tuple(Conversation.model_validate(scrubbed).messages)
+            run.record(PrefixStarted(cause="fork", model="", system="", tools=(), messages=messages))
+        await agent.resume(trial.id, on_event=trial.note)
+
+
+def _void_if_not_the_models_doing(trial: Trial, error: RunError) -> None:
+    if isinstance(error, ModelError) and error.kind in ("auth", "quota", "not_found"):
+        raise SpragError(f"The trials can't go on. {error}") from None
+    if not isinstance(error, RunStopped | NotAnAnswer):
+        trial.void = trial.void or clip(str(error), 300)
+
+
+async def _check(case: Case, stage: Stage, trial: Trial) -> None:
+    """The files of `checks/` arrive only now, so that the agent can neither read nor change them."""
+    overlay(stage.workspace, child(case.folder, "checks"))
+    event = HookEvent("before_stop", trial.id, answer=trial.said if trial.status == "completed" else "")
+    output = await try_command(stage.project, case.table.check, event, stage.workspace, sandbox=stage.sandbox)
+    trial.checked = output.exit_code == 0
+
+
+async def in_parallel(jobs: int, work: Callable[[], Any]) -> None:
+    """Run so many copies of a worker. If one raises, the others are cancelled."""
+    workers = [asyncio.create_task(work()) for _ in range(jobs)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+        await asyncio.wait(workers)
