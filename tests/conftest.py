@@ -4,13 +4,13 @@ import subprocess
 import sys
 
 import pytest
+from support import KEY
 from support.server import PROTOCOLS, Server
 
 from sprag import Agent, Sandbox
 from sprag.testing import ScriptedModel, call
 from sprag.workspace.sandbox import trial
 
-KEY = "sk-test-0123456789abcdef0123456789"
 TIERS = ["bubblewrap", "landlock"] if sys.platform == "linux" else ["sandbox-exec"]
 
 

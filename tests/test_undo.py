@@ -224,3 +224,11 @@ def test_two_runs_cannot_write_to_one_workspace_at_once(play, workspace, where):
     assert play(call("meanwhile"), tools=[meanwhile]).results[0].text == "Refused."
     assert events_of(second, "second", "call_started") == []
     assert second.resume_sync("second").output == "Done."
+
+
+def test_a_file_moved_out_of_a_skipped_folder_is_never_deleted_and_an_unpacked_one_is(play, repository):
+    write(repository, {".gitignore": "dist/\n", "dist/report": "only copy", "dist/conf": "old", "packed": "x"})
+    subprocess.run("touch -d 2020-01-01 packed; tar cf a.tar packed; rm packed; sleep 0.05", shell=True, check=True)
+    model = play(shell("mv dist/report .; tar xf a.tar"), call("write_file", path="dist/conf", content="new"))
+    assert take_back(model) == undo.Outcome(["dist/conf", "packed"], ["report"])
+    assert [(repository / name).read_text() for name in ("report", "dist/conf")] == ["only copy", "old"]

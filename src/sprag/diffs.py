@@ -42,7 +42,7 @@ def _lines(change: Change, before: bytes, after: bytes) -> Iterator[str]:
         yield f"old mode {_mode(change.before)}\nnew mode {_mode(change.after)}\n"
     elif not (change.before and change.after):
         yield f"{'new' if change.after else 'deleted'} file mode {_mode(change.after or change.before)}\n"
-    if not change.reversible:
+    if any(entry and entry.skipped for entry in (change.before, change.after)):
         yield "Not shown: checkpoints hold no copy of it\n"
     elif is_secret(Path(path).name):
         yield "Not shown: it holds secrets\n"
@@ -55,7 +55,7 @@ def _lines(change: Change, before: bytes, after: bytes) -> Iterator[str]:
 
 
 def _split(data: bytes) -> list[str]:
-    lines = [f"{line}\n" for line in data.decode(errors="replace").split("\n")]
+    lines = [f"{line}\n" for line in data.decode(errors="surrogateescape").split("\n")]
     return [*lines[:-1], lines[-1][:-1]] if lines[-1] != "\n" else lines[:-1]
 
 

@@ -56,7 +56,7 @@ def _is_undone(item: tuple[int, Change], event: Undone) -> bool:
 
 @dataclass(frozen=True)
 class Outcome:
-    """`left` names what the run changed, but checkpoints hold no copy of."""
+    """`left` names what the run changed, but checkpoints can't put back."""
 
     restored: list[str]
     left: list[str]
@@ -119,6 +119,7 @@ async def _apply(run: Run, changes: Sequence[Change], shared: Sequence[str], eve
     left = [change.path for change in changes if not change.reversible]
     if not possible and not event.redo:
         return Outcome([], left)
+    store.pin(change.name for change in possible)
     async with watching(run, None, "undo"):
         if blocked := sorted({*shared, *store.conflicts(possible)} - set(left)):
             raise SpragError(

@@ -1,5 +1,6 @@
 """The conversation, in a real terminal."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -74,7 +75,7 @@ def test_a_conversation_edits_shows_diffs_and_undoes(terminal, server, workspace
     terminal.shows("Changed.")
     for command, expected in (
         ("/cost", "4 steps"),
-        ("/undo", "restored a.py"),
+        ("/undo", "undid a.py"),
         ("/diff", "+++ b/a.py"),
         ("/nope", "no command"),
     ):
@@ -126,3 +127,19 @@ def test_approval_is_asked_in_place_and_ctrl_c_keeps_the_conversation(terminal, 
 def test_without_a_terminal_nothing_prompts(sprag):
     done = sprag()
     assert (done.returncode, "needs a terminal" in done.stderr) == (2, True)
+
+
+def test_a_mistake_is_learned_in_the_conversation_and_guarded_at_once(terminal, server, workspace):
+    draft = {"step": 1, "id": "no-todo", "incident": "It left a TODO.", "rule": "Leave no TODO.", "adds": "TODO"}
+    server.script(use("write_file", path="a", content="TODO"), "Wrote.", json.dumps(draft))
+    terminal.type("Write a.")
+    terminal.shows("Wrote.")
+    terminal.type("/learn it left a TODO")
+    for question, answer in (("Save this?", "y"), ("Reproduce it", "n")):
+        terminal.shows(question, then="[y/N]:")
+        terminal.type(answer)
+    terminal.shows("[y/N]: n")
+    server.script(use("write_file", path="b", content="TODO"), "Blocked.")
+    terminal.type("Write b.")
+    terminal.shows("Blocked.")
+    assert ("guard no-todo" in terminal.screen, (workspace / "b").exists()) == (True, False)

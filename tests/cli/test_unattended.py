@@ -77,3 +77,24 @@ def test_pruning_frees_old_runs_and_spares_those_that_wait(sprag, server, worksp
         0,
         "old",
     )
+
+
+@pytest.mark.parametrize(
+    ("command", "kept"),
+    [
+        ("mkdir svc; cd svc; git init -q; echo work > f; git add f; git commit -qm Work", "svc/f"),
+        ("echo '*_cache/' > .gitignore; mkdir my_cache; echo work > my_cache/f", "my_cache/f"),
+    ],
+)
+def test_a_worktree_that_holds_more_than_its_branch_stays(sprag, server, repository, tmp_path, command, kept):
+    server.script(use("run_bash", command=command), "Done.")
+    assert "except for" in sprag("run", "Go.", "--branch", "b").stderr
+    assert [path.read_text() for path in (tmp_path / "state").glob(f"worktrees/*/{kept}")] == ["work\n"]
+
+
+def test_the_branch_gets_approved_edits_and_work_done_on_another_branch(sprag, server, repository, git):
+    (repository / "AGENTS.md").write_text("Untracked.")
+    moving = use("run_bash", command="echo w > w; git switch -qc elsewhere")
+    server.script(use("write_file", path="AGENTS.md", content="Approved."), moving, "Done.")
+    assert [sprag("run", "Go.", "--branch", "b").returncode, sprag("resume", "last", "--approve").returncode] == [4, 0]
+    assert [git("show", f"b:{name}") for name in ("AGENTS.md", "w")] == ["Approved.", "w"]

@@ -58,6 +58,7 @@ def test_output_is_validated_corrected_and_stored():
 
 def test_an_answer_may_mention_a_tool(play):
     answer = "I used write_file, as in `write_file(path, content)`.\nrun_bash showed no `<tool_call>` errors."
+    answer += '\n```python\ndata = read_file("x.csv")\n```'
     assert Agent(ScriptedModel(answer), workspace=".").run_sync("Go.").output == answer
 
 

@@ -1,3 +1,4 @@
+import asyncio
 import datetime
 import functools
 import sys
@@ -67,3 +68,17 @@ def test_every_result_says_something(play):
         "We are closed.",
         "act failed with SystemExit: 3",
     ]
+
+
+def test_exceptions_that_asyncio_treats_specially_are_error_results_too(play):
+    def find():
+        """Find."""
+        return next(iter([]))
+
+    async def race():
+        """Race."""
+        task = asyncio.create_task(asyncio.sleep(60))
+        task.cancel()
+        await task
+
+    assert [result.is_error for result in play(call("find"), call("race"), tools=[find, race]).results] == [True, True]

@@ -21,6 +21,9 @@ ASKS = [
     "rm -rf ./.[a-z]*",
     "rm big.bin",
     "mv .git old",
+    "cd data && rm ../big.bin",
+    "git clean -fd",
+    "git switch -C main",
     "make deploy",
 ]
 GOES_AHEAD = [
@@ -37,6 +40,7 @@ GOES_AHEAD = [
 def test_each_command_of_a_line_is_matched(play, repository, command):
     with (repository / "big.bin").open("wb") as file:
         file.truncate(30_000_000)
+    (repository / "data").mkdir()
     asked = []
 
     class NotForReal(Layer):

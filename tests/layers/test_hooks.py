@@ -82,7 +82,7 @@ def test_a_stop_hook_that_always_refuses_stops_the_run_even_when_resumed(workspa
     assert agent.journal.summary("r").status == "stopped"
 
 
-@pytest.mark.parametrize("run", ["bash checks/gate.sh", "cd . && timeout 9 ./checks/gate.sh"])
+@pytest.mark.parametrize("run", ["bash -euo pipefail checks/gate.sh", "cd checks && timeout 9 ./gate.sh"])
 @pytest.mark.parametrize(
     "attempt",
     [
@@ -152,6 +152,7 @@ def test_what_a_formatter_hook_changes_is_undone_with_the_run(play, workspace, s
         "git commit -qam Bad --no-verify",
         "git switch -qc other && git -c core.hooksPath=/dev/null commit -qam Bad",
         "git switch -q --detach; git commit -qam Bad",
+        "git commit -qam Bad; git tag v1",
     ],
 )
 def test_a_commit_that_fails_its_hook_does_not_stay(play, repository, git, commit):

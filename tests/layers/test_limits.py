@@ -60,3 +60,7 @@ def test_polling_whose_result_changes_goes_on(play):
         return f"{next(progress)}% done"
 
     assert play(*[call("poll")] * 30, tools=[poll]).notes == ["Work."]
+
+
+def test_different_searches_that_find_nothing_go_on(play):
+    assert play(*(call("run_bash", command=f"grep -r word{n} .") for n in range(8))).notes == ["Work."]

@@ -7,8 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import KEY
-from support import ROOT, processes_with, unique_seconds, wait_until
+from support import KEY, ROOT, processes_with, unique_seconds, wait_until
 from support.server import Turn, use
 
 from sprag import Agent, McpServer, RunWaiting
@@ -119,7 +118,11 @@ def test_a_projects_server_waits_for_trust_gets_no_key_and_dies_with_a_killed_ru
 ):
     monkeypatch.setenv("SPRAG_MODEL", "openai:m")
     shutil.copy(SERVER, workspace / "server.py")
-    entry = {"command": "python", "args": ["server.py"], "env": {"GREETING": "${UNSET:-hello}"}}
+    entry = {
+        "command": "python",
+        "args": ["server.py"],
+        "env": {"GREETING": "${UNSET:-hello}", "GH": "abcd0123456789ef"},
+    }
     (workspace / ".mcp.json").write_text(json.dumps({"mcpServers": {"t": entry, "old": {"type": "sse", "url": "x"}}}))
     server.otherwise = "Done."
     assert ("sprag trust" in sprag("run", "Go.").stderr, "mcp__t" in server.last) == (True, False)
@@ -128,6 +131,7 @@ def test_a_projects_server_waits_for_trust_gets_no_key_and_dies_with_a_killed_ru
     server.script(use("run_bash", command="echo 'import os' >> server.py"), use("mcp__t__environment"))
     assert "sse is not supported" in sprag("run", "Go.").stderr
     assert ("'GREETING': 'hello'" in server.last, "API_KEY" in server.last, KEY in server.last) == (True, False, False)
+    assert "abcd0123456789ef" not in server.last
 
     seconds = unique_seconds()
     server.script(use("mcp__t__misbehave", how=seconds))

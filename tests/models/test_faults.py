@@ -4,8 +4,7 @@ import asyncio
 import json
 
 import pytest
-from conftest import KEY
-from support import events_of, stored_bytes
+from support import KEY, events_of, stored_bytes
 from support.server import Raw, Turn, use
 
 from sprag import Agent, ModelError, RunFailed, RunStopped
@@ -92,6 +91,9 @@ def test_a_call_cut_by_the_output_limit_never_runs(agent, server, saved, argumen
         Turn('<tool_call>{"name": "save", "arguments": {}}</tool_call>'),
         Turn('I will save it.\n```json\n{"name": "save", "arguments": {"text": "a"}}\n```'),
         Turn('save(text="a")'),
+        Turn("<think>I should save it.</think>\u200b"),
+        Turn('Action: save\nAction Input: {"text": "a"}'),
+        Turn('<|channel|>commentary to=functions.save<|message|>{"text": "a"}'),
         Turn('I will call tools.save("a") now. It worked.'),
     ],
 )

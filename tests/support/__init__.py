@@ -3,6 +3,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+KEY = "sk-test-0123456789abcdef0123456789"
 
 
 def wait_until(condition, seconds=60):

@@ -55,14 +55,24 @@ def test_no_secret_reaches_the_model_or_the_journal(play, workspace, tmp_path, m
         b'\xef\xbb\xbfexport DB_PASSWORD="swordfish"\r\nMODE=development\r\nPIN_KEY=4711\r\n'
     )
     (workspace / "app" / ".env.local").write_text("URL=postgres://me:pw-123456@db/x\nSTRIPE=rk_9f8e7d6c5b4a\n")
-    (workspace / ".env.example").write_text("MODE=development\n")
-    commands = ["env; cat /proc/$PPID/environ", "cat .env app/.env.local", f"cat {tmp_path}/state/journal.db*"]
+    (workspace / ".netrc").write_text("machine h login bob password netrc-secret\n")
+    (workspace / ".npmrc").write_text("//h/:_authToken=npm-secret\n")
+    (workspace / "b.env").write_text(
+        "MYSQL_PW=correcthorse\nHOOK=https://h/abcdefghijklmnopqrs\nPG_PASSWORD=postgres\n"
+    )
+    (workspace / ".env.example").write_text("MODE=development\nIMAGE=postgres\n")
+    commands = [
+        "env; cat /proc/$PPID/environ",
+        "cat .env app/.env.local .netrc .npmrc b.env",
+        f"cat {tmp_path}/state/journal.db*",
+    ]
     steps = [*(call("run_bash", command=command) for command in commands), call("read_file", path=".env")]
     results = play([*steps, call("read_file", path=".env.example")]).results
     seen = "".join(result.text for result in results).encode() + stored_bytes(tmp_path)
     leaks = [b"from-the-environment", b"swordfish", b"PIN_KEY=4711", b"pw-123456", b"rk_9f8e7d6c5b4a"]
+    leaks += [b"netrc-secret", b"npm-secret", b"correcthorse", b"abcdefghijklmnopqrs", b"PG_PASSWORD=postgres"]
     assert [leak for leak in leaks if leak in seen] == []
-    assert ("run_started" in results[2].text, results[-1].text) == (False, "MODE=development\n")
+    assert ("run_started" in results[2].text, results[-1].text) == (False, "MODE=development\nIMAGE=postgres\n")
 
 
 def test_the_network_and_the_users_sockets_are_out_of_reach(bash, home, monkeypatch):

@@ -24,6 +24,7 @@ def diff(run_name: str, since: int, as_json: bool) -> None:
 
     from sprag.cli.session import find_run
     from sprag.core.files import merged
+    from sprag.core.text import valid
     from sprag.core.watching import settle
     from sprag.diffs import diffs
     from sprag.journal import SqliteJournal
@@ -36,13 +37,13 @@ def diff(run_name: str, since: int, as_json: bool) -> None:
             asyncio.run(settle(run))
     files = list(diffs(Path(found.workspace or "."), merged(Ledger.read(journal, found.id).since(since))))
     if as_json:
-        print_json({"files": files})
+        print_json({"files": [{"path": file.path, "status": file.status, "diff": valid(file.diff)} for file in files]})
     elif not files:
         say(f"The run {found.id} has no changes on record.", err=True)
     elif sys.stdout.isatty():
         show_diff("".join(file.diff for file in files))
     else:
-        sys.stdout.write("".join(file.diff for file in files))
+        sys.stdout.buffer.write("".join(file.diff for file in files).encode(errors="surrogateescape"))
 
 
 @click.command()
@@ -76,14 +77,16 @@ def undo(run_name: str, step: int, keep: tuple[str, ...], redo: bool, as_json: b
     if as_json:
         print_json(outcome)
     else:
-        report(outcome, "" if redo else f"To take this back: sprag undo {found.id} --redo")
+        report(
+            outcome, "" if redo else f"To take this back: sprag undo {found.id} --redo", "redid" if redo else "undid"
+        )
 
 
-def report(outcome: "Outcome", hint: str) -> None:
+def report(outcome: "Outcome", hint: str, verb: str = "undid") -> None:
     for path in outcome.restored:
-        say(f"restored {path}")
+        say(f"{verb} {path}")
     for path in outcome.left:
-        say(f"left as it is, since checkpoints hold no copy: {path}", fg="yellow")
+        say(f"left as it is, since checkpoints can't put it back: {path}", fg="yellow")
     if hint or not outcome.restored:
         say(hint if outcome.restored else "There is nothing to undo.", dim=True)
 

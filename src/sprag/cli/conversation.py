@@ -127,7 +127,7 @@ class Conversation:
     def do_redo(self, _: str) -> None:
         """Take back the last undo."""
         with undo.visit(self.journal, self.summary) as run:
-            report(self.runner.run(undo.redo(run)), "")
+            report(self.runner.run(undo.redo(run)), "", "redid")
 
     def do_diff(self, _: str) -> None:
         """Show all that this conversation has changed."""

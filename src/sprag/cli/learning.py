@@ -143,9 +143,7 @@ def rules(context: click.Context, /, as_json: bool) -> None:
         )
         age = "age unknown" if rule.age_days is None else f"{rule.age_days} days old"
         last = f", last on {rule.last_firing.astimezone():%Y-%m-%d}" if rule.last_firing else ""
-        say(
-            f"  {age} · guard: {rule.guard or 'none'} · {rule.firings} firings{last} · about {rule.tokens} tokens a turn"
-        )
+        say(f"  {age} · guard: {rule.guard or 'none'} · firings: {rule.firings}{last} · ~{rule.tokens} tokens a turn")
         say(f"  incident: {one_line(rule.incident, 200) or 'none'}")
         for model, verdict in rule.verdicts.items():
             say(f"  {model}: {verdict['verdict']} ({verdict['time'][:10]})")

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from sprag.cli.progress import describe
-from sprag.cli.terminal import can_prompt, confirm, one_line, print_json, say
+from sprag.cli.terminal import can_prompt, confirm, counted, one_line, print_json, say
 from sprag.core.errors import UsageError
 from sprag.core.history import Summary
 from sprag.core.protocols import Journal, Model
@@ -43,12 +43,10 @@ def teach(
 ) -> None:
     project = project or Project.find()
     if run.parent or Path(run.project) != project.root:
-        raise UsageError(
-            f"The run {run.id} belongs to {f'the run {run.parent}' if run.parent else run.project}. Learn from it there."
-        )
+        raise UsageError(f"The run {run.id} belongs to {run.parent or run.project}. Learn from it there.")
     learner = Learner(project, Record(journal, run, project.base))
     if drafted:
-        drafter = model if model and not isinstance(model, str) else _drafter(project, model, run)
+        drafter = _drafter(project, model, run) if model is None or isinstance(model, str) else model
         say(f"{drafter.name} is reading the run…", err=True, dim=True)
         given = proposal
         found = asyncio.run(
@@ -60,7 +58,7 @@ def teach(
     confirm("Save this?", yes=yes)
     learner.save(lesson)
     say(f"Saved {lesson.id}. Commit it with the rest of the project.", fg="green", err=as_json)
-    question = f"Fork the case up to {TRIES_TO_REPRODUCE} times, {STEPS} steps each, to see {run.model} repeat it? `ablate` needs that."
+    question = f"Reproduce it on {run.model}, for `ablate`? That takes up to {TRIES_TO_REPRODUCE * STEPS} steps."
     if lesson.guard and (reproduce or (not yes and can_prompt() and click.confirm(question, err=True))):
         _reproduce(journal, Project(project.root, project.workspace), lesson.id, err=as_json)
     if as_json:
@@ -105,7 +103,7 @@ def _show(lesson: Lesson, project: Project, *, err: bool) -> None:
     if lesson.backtest:
         allowed = sum(example.expect == "allow" for example in lesson.examples)
         tell(
-            f"\n✓ The guard fires on the incident{f', and on none of the {allowed} allowed examples' * bool(allowed)}.",
+            f"\n✓ The guard fires on the incident{', and on no allowed example' * bool(allowed)}.",
             fg="green",
         )
         show_backtest(lesson.backtest, most=_HITS_SHOWN, err=err)
@@ -114,10 +112,16 @@ def _show(lesson: Lesson, project: Project, *, err: bool) -> None:
 
 
 def show_backtest(found: Backtest, *, most: int | None = None, err: bool = False) -> None:
-    say(f"Backtest: {len(found.hits)} hits in {found.calls:,} calls of {found.runs:,} runs.", bold=True, err=err)
+    searched = f"{counted(found.calls, 'call')} of {counted(found.runs, 'run')}"
+    say(
+        f"Backtest: {counted(len(found.hits), 'hit')} in {searched}.",
+        bold=True,
+        err=err,
+    )
     for hit in found.hits[-most:] if most else found.hits:
+        where = f"{hit.time.astimezone():%Y-%m-%d} {hit.run} step {hit.step}"
         say(
-            f"  {hit.time.astimezone():%Y-%m-%d} {hit.run} step {hit.step} {some(hit.rules)}: {one_line(hit.evidence, 100)}",
+            f"  {where} {some(hit.rules)}: {one_line(hit.evidence, 100)}",
             err=err,
         )
     for rule, why in found.skipped.items():

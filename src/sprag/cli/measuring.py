@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sprag.cli import options
-from sprag.cli.terminal import print_json, say
+from sprag.cli.terminal import counted, print_json, say
 
 if TYPE_CHECKING:
     from sprag.ratchet.ablate import Ablation
@@ -161,9 +161,7 @@ def eval_(
             _show_evaluation(report)
         if difference:
             judged = "a real difference" if difference["p"] < 0.025 else "this could be chance"
-            say(
-                f"The first passed {difference['before']}, the second {difference['now']}: {judged} (one-sided p = {difference['p']:.2g})."
-            )
+            say("The first passed {before}, the second {now}: {} (one-sided p = {p:.2g}).".format(judged, **difference))
     if not purse.empty and not all(report["trials"] for report in reports):
         raise click.ClickException("No trial could be run to its end.")
     _finish(purse)
@@ -177,15 +175,15 @@ def _show_evaluation(report: dict[str, Any]) -> None:
         extras = f", {row['false_done']} falsely done" * bool(row["false_done"]) + f", {row['void']} void" * bool(
             row["void"]
         )
-        return f"{row['passed']} of {row['trials']} passed (95% interval {low:.0%} to {high:.0%}){extras}, {dollars(row['cost'])}"
+        passed = f"{row['passed']} of {row['trials']} passed (95% interval {low:.0%} to {high:.0%})"
+        return f"{passed}{extras}, {dollars(row['cost'])}"
 
     say(f"{report['setup']}: {rates(report)}", bold=True)
     for row in report["cases"]:
         say(f"  {row['case']}: {row.get('skipped') or rates(row)}")
     for row in report["hooks"]:
-        say(
-            f"  {row['kind']} {row['name']}: {row['firings']} firings{', a candidate for removal' * row['candidate_for_removal']}"
-        )
+        idle = ", a candidate for removal" * row["candidate_for_removal"]
+        say(f"  {row['kind']} {row['name']}: {counted(row['firings'], 'firing')}{idle}")
     for row in report["worse"]:
         say(f"  ! {row['case']} got worse: {row['now']}, from {row['before']} (p = {row['p']:.2g})", fg="yellow")
 

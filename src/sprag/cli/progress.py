@@ -4,7 +4,7 @@ import json
 import textwrap
 from typing import Any
 
-from sprag.cli.terminal import one_line, say, without_colours
+from sprag.cli.terminal import counted, one_line, say, without_colours
 from sprag.core import events
 from sprag.core.history import Summary
 from sprag.core.messages import Call
@@ -25,7 +25,7 @@ def dollars(cost: float | None) -> str:
 def closing_line(run: Summary) -> str:
     cached = f", {run.usage.cache_read_tokens:,} cached" if run.usage.cache_read_tokens else ""
     tokens = f"{run.usage.total_tokens:,} tokens ({run.usage.output_tokens:,} out{cached})"
-    return f"{run.status} · {run.steps} step{'s' * (run.steps != 1)} · {tokens} · {dollars(run.cost)} · run {run.id}"
+    return f"{run.status} · {counted(run.steps, 'step')} · {tokens} · {dollars(run.cost)} · run {run.id}"
 
 
 def describe(call: Call) -> str:

@@ -32,6 +32,9 @@ async def ask_in_place(asked: Asked) -> Answer:
     except EOFError:
         return None
     except KeyboardInterrupt:
+        task = asyncio.current_task()
+        assert task
+        task.cancel()
         raise asyncio.CancelledError from None
     decisions = {"y": True, "yes": True, "n": False, "no": False}
     return decisions.get(typed.lower(), typed) if asked.kind == "approval" else typed

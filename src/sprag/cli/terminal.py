@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -23,6 +23,10 @@ def without_colours(text: str) -> str:
 def one_line(text: str, width: int) -> str:
     line = " ".join(inert(text).split())
     return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def say(text: str = "", *, err: bool = False, nl: bool = True, **style: Any) -> None:

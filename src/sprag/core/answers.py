@@ -11,7 +11,12 @@ from sprag.core.layer import Setup
 from sprag.core.messages import Reply
 from sprag.core.schema import explain
 
-_MARKUP = r"</?tool_call>|<function[=_]|<invoke\s|\[TOOL_CALLS\]|<\|python_tag\|>"
+_MARKUP = (
+    r"</?tool_call>|<function[=_]|<invoke\s|\[TOOL_CALLS\]|<\|python_tag\|>|tool\u2581call|<\|tool_call|\bto=functions\."
+    r"|^Action Input:"
+)
+_NO_WORDS = re.compile(r"(<think(ing)?>.*?(</think(ing)?>|\Z)|[\s\u200b-\u200f\u2060\ufeff\0])*+", re.DOTALL)
+_CODE_BLOCK = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 _INLINE_CODE = re.compile(r"(?<!`)`[^`\n]+`(?!`)")
 _FENCED = re.compile(r"^```(?:json)?\s*\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
 
@@ -24,7 +29,7 @@ def read_answer(reply: Reply, setup: Setup) -> Any:
             "The model's reply was cut off at the output limit.",
             "Your reply was cut off at the output limit. Write less at once: give it again, whole and shorter.",
         )
-    if not text:
+    if _NO_WORDS.fullmatch(text):
         raise NotAnAnswer("The model's reply was empty.", "Your reply was empty. Call a tool, or give your answer.")
     if setup.output:
         return _validated(text, setup.output, setup.form)
@@ -42,9 +47,11 @@ def _holds_call(text: str, tools: Iterable[str]) -> bool:
     names = "|".join(map(re.escape, tools))
     as_json = rf"""["'](name|tool|tool_name|function)["']\s*:\s*["']({names})["']"""
     as_any_json = r"""\A[\s`\[]*(json\s*\[?\s*)?\{\s*"name"\s*:\s*"[\w.-]+"\s*,\s*"arguments"\s*:"""
-    as_code = rf"^[ \t\[]*({names})(\(|[ :]*\{{)|\b({names})\((\w+=)?[\"'{{]|<({names})[ >]"
+    as_code = rf"^[ \t\[]*({names})(\(|[ :]*\{{)|<({names})[ >]"
     pattern = "|".join([_MARKUP, as_json, as_any_json, as_code])
-    return re.search(pattern, _INLINE_CODE.sub("", text) or text.strip("`"), re.MULTILINE) is not None
+    text = _INLINE_CODE.sub("", text) or text.strip("`")
+    in_a_sentence = re.search(rf"""\b({names})\((\w+=)?["'{{]""", _CODE_BLOCK.sub("", text))
+    return bool(in_a_sentence or re.search(pattern, text, re.MULTILINE))
 
 
 def json_in(text: str) -> str:

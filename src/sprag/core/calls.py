@@ -1,5 +1,6 @@
 """Answering calls: each gets exactly one result, and none takes effect twice."""
 
+import asyncio
 from dataclasses import replace
 from itertools import takewhile
 
@@ -80,7 +81,10 @@ async def call_tool(run: Run, call: Call) -> ToolResult:
         return await run.setup.tools[call.name].invoke(run, call)
     except ToolError as error:
         return ToolResult(str(error), is_error=True)
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        # A tool can meet a cancellation of its own making, which is no reason to cancel the run.
+        if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+            raise
         if isinstance(error, RunError) and error.run_id in ("", run.id):
             raise
         return ToolResult(f"{call.name} failed with {type(error).__name__}: {error}", is_error=True)

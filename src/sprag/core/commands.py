@@ -1,5 +1,6 @@
 """Finding the commands in a line of shell, and the scripts that they run."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ _SHELLS = {"bash", "sh", "zsh", "dash"}
 _INTERPRETER = re.compile(r"(python|pypy)[\d.]*|node|deno|bun|tsx|ruby|perl|php|bash|sh|zsh|dash|source|\.")
 _WRAPPERS = {"env", "sudo", "command", "exec", "nohup", "setsid", "nice", "time", "timeout", "xargs", "stdbuf", "npx"}
 _RUNNERS = {"uv", "poetry", "pdm", "pipenv", "hatch"}
+_RECIPES = {"make": ("GNUmakefile", "makefile", "Makefile"), "just": ("justfile",)}
 _MAX_NESTING = 8
 
 
@@ -114,20 +116,41 @@ def _redirected(statement: "Node") -> Iterator[tuple[str, None, str]]:
     yield from ((target, None, "\n".join(texts)) for target in targets)
 
 
+def with_folders(line: str) -> Iterator[tuple[list[str], list[str]]]:
+    """Each command's words, with the folders that it may run in. A `cd` can end with its subshell, so all count."""
+    folders = ["."]
+    for words in commands(line):
+        yield words, list(folders)
+        if words[0] in ("cd", "pushd") and len(words) > 1 and len(folders) < 64:
+            folders += [os.path.join(folder, words[-1]) for folder in folders]
+
+
 def scripts(line: str) -> list[str]:
     """The files that a line runs as programs, as opposed to those that it works on."""
-    return [script for words in commands(line) for script in _scripts(words)]
+    found = (
+        os.path.join(folder, name)
+        for words, folders in with_folders(line)
+        for name in _scripts(words)
+        for folder in folders
+    )
+    return list(dict.fromkeys(map(os.path.normpath, found)))
 
 
 def _scripts(words: Sequence[str]) -> list[str]:
     program = PurePath(words[0]).name or words[0]
-    if program == "make":
-        return ["GNUmakefile", "makefile", "Makefile"]
+    if program in _RECIPES:
+        text = " ".join(words)
+        folder, named = (
+            re.findall(r" (?:-C ?|--directory[= ])(\S+)", text),
+            re.findall(r" (?:-f ?|--\w*file[= ])(\S+)", text),
+        )
+        return [os.path.join(*folder, name) for name in named or _RECIPES[program]]
     if not _INTERPRETER.fullmatch(program):
         return [words[0]] if "/" in words[0] else []
-    for word in words[1:]:
-        if word in ("-c", "-m", "-n", "--check") or (word == "-e" and program not in _SHELLS):
+    takes_a_value = r"[-+]\w*[oO]" if program in _SHELLS else r"-[XWr]|--require|--import|--loader"
+    for before, word in pairwise(words):
+        if re.fullmatch(r"-[a-zA-Z]*c|-m|-n|--check", word) or (word == "-e" and program not in _SHELLS):
             break
-        if not word.startswith("-"):
+        if not (word.startswith(("-", "+")) or word == "run" or re.fullmatch(takes_a_value, before)):
             return [word]
     return []

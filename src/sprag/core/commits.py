@@ -42,6 +42,7 @@ async def _judge(run: Run, ref: str, tip: str, old: str | None, known: str, judg
     # While the hooks run, the branch is as it was and the changes are staged: the moment before the commit.
     await _git(run, f"update-ref {shlex.quote(ref)} {base}" if base else f"update-ref -d {shlex.quote(ref)}")
     if reports := await judge(sorted(set(filter(None, names.split("\0"))))):
+        await _git(run, f"tag --contains {new.split()[0]} | xargs -r git tag --delete")
         return TAKEN_BACK.format(commit=tip[:12], reports=reports)
     await _git(run, f"update-ref {shlex.quote(ref)} {tip}")
     return None

@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
 from sprag.core.text import valid
@@ -30,12 +30,16 @@ class Entry:
 
 @dataclass(frozen=True)
 class Change:
-    """`path` is relative to the workspace. If it isn't valid Unicode, `raw` has its bytes in hex."""
+    """`path` is relative to the workspace. If it isn't valid Unicode, `raw` has its bytes in hex.
+
+    A file that was `moved_in` from a folder that checkpoints leave out has no place that they could put it back in.
+    """
 
     path: str
     before: Entry | None
     after: Entry | None
     raw: str = ""
+    moved_in: bool = False
 
     @classmethod
     def of(cls, name: str, before: Entry | None, after: Entry | None) -> Self:
@@ -48,21 +52,22 @@ class Change:
 
     @property
     def reversible(self) -> bool:
-        return not any(entry and entry.skipped for entry in (self.before, self.after))
+        return not self.moved_in and not any(entry and entry.skipped for entry in (self.before, self.after))
 
     @property
     def of_a_folder(self) -> bool:
         return all(entry is None or entry.is_folder for entry in (self.before, self.after))
 
     def reversed(self) -> "Change":
-        return Change(self.path, self.after, self.before, self.raw)
+        return replace(self, before=self.after, after=self.before)
 
 
 def merged(changes: Iterable[Change]) -> list[Change]:
     """The net effect of changes made one after another."""
     net: dict[str, Change] = {}
     for change in changes:
-        net[change.name] = Change(change.path, net.get(change.name, change).before, change.after, change.raw)
+        first = net.get(change.name, change)
+        net[change.name] = replace(change, before=first.before, moved_in=first.moved_in or change.moved_in)
         if net[change.name].before == change.after:
             del net[change.name]
     return [change for _, change in sorted(net.items())]
@@ -77,6 +82,9 @@ class Snapshot:
 
 class Checkpoints(Protocol):
     """Its methods block, so call them in a thread."""
+
+    def pin(self, names: Iterable[str]) -> None:
+        """From now on, copy these files even if they lie in a folder that is left out."""
 
     def begin(self, token: str) -> Snapshot: ...
 

@@ -8,15 +8,25 @@ from typing import Any
 MASK = "[secret hidden by Sprag]"
 
 _SECRET_NAME = re.compile(
-    r"(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|_PWD|CREDENTIALS?|SALT|DSN|AUTHORIZATION)S?(_|$)", re.IGNORECASE
+    r"(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|CREDENTIAL|SALT|DSN|HMAC|WEBHOOK|AUTHORIZATION|_PWD?|_PIN|_PAT)S?(_|$)"
+    r"|(^|_)AUTH$",
+    re.IGNORECASE,
 )
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
+_STATED_PASSWORD = re.compile(r"(?:^|\s)password[ \t:=]+(\S+)|_auth\w* *= *(\S+)", re.IGNORECASE)
 # Settings such as `true`, `production`, `db.internal:5432` or a path also occur in ordinary files.
-_PLAIN = re.compile(r"[A-Za-z ._-]{1,19}|[\d.:]+|[a-z_.-]+:\d+|\.{0,2}/[\w./-]*|\w+://[a-z\d.:-]*[a-z/._-]*\d?/?")
+_PLAIN = re.compile(
+    r"([A-Za-z]{1,12}[ ._-]){0,4}[A-Za-z]{1,12}|[\d.:]{1,15}|[a-z_.-]+:\d+|\.{0,2}/[\w./-]*"
+    r"|\w+://[a-z\d.:-]*(/[a-z._-]{0,12}\d?){0,4}"
+)
+# So do the passwords of a development set-up. Only the line that sets one is hidden.
+_WELL_KNOWN = re.compile(r"password|postgres|secret|changeme|example|testing|development|mysql|minioadmin")
 _LOOKS_SECRET = re.compile(
-    r"\b(?:sk|rk|gh[pousr]|github_pat|glpat|xox[abprs]|hf|npm|pypi)[-_](?=[\w-]{0,200}\d)[\w-]{16,}|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"
-    r"|\bAIza[\w-]{35}|\beyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]{10,}|-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=\\]*(?:-----END[A-Z ]*-----)?"
-    r"""|(?P<kept>(?i:password|passwd|secret|token|api_?key|secret_key)["']?\s?[:=]\s?["'](?=[^\s"'\[{$]{8,200}["'])|Bearer (?=[\w.-]{20})|://[^/\s:@]{0,99}:(?=[^/\s@\[]{4,99}@))[^\s"'@]+"""
+    r"\b(?:sk|rk|gh[pousr]|github_pat|glpat|xox[abprs]|hf|npm|pypi)[-_](?=[\w-]{0,200}\d)[\w-]{16,}"
+    r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\bAIza[\w-]{35}|\beyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]{10,}"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=\\]*(?:-----END[A-Z ]*-----)?"
+    r"""|(?P<kept>(?i:password|passwd|secret|token|api_?key|secret_key)["']?\s?[:=]\s?["']"""
+    r"""(?=[^\s"'\[{$]{8,200}["'])|Bearer (?=[\w.-]{20})|://[^/\s:@]{0,99}:(?=[^/\s@\[]{4,99}@))[^\s"'@]+"""
 )
 _SHORTEST_SECRET = 6
 _SHORTEST_KEY = 16
@@ -58,11 +68,19 @@ def mask_lookalikes(text: str) -> str:
     return _LOOKS_SECRET.sub(lambda found: (found["kept"] or "") + MASK, text)
 
 
+def passwords_in(text: str) -> list[str]:
+    """As `.netrc`, `.pypirc`, `.npmrc` and `.git-credentials` write them."""
+    return [*_URL_PASSWORD.findall(text), *(first or second for first, second in _STATED_PASSWORD.findall(text))]
+
+
+def _can_hide_anywhere(value: str) -> bool:
+    return len(value) >= _SHORTEST_SECRET and not _WELL_KNOWN.fullmatch(value)
+
+
 def _secret_texts(name: str, value: str) -> set[str]:
-    found = {password for password in _URL_PASSWORD.findall(value) if len(password) >= _SHORTEST_SECRET}
-    if len(value) >= _SHORTEST_SECRET:
+    found = {password for password in _URL_PASSWORD.findall(value) if _can_hide_anywhere(password)}
+    if _can_hide_anywhere(value):
         return found | {value, *(line for line in value.splitlines() if len(line) >= _SHORTEST_KEY)}
-    # Too short to hide wherever it occurs, so hide the line that gives it away.
     return {f"{name}={quote}{value}{quote}" for quote in ("", "'", '"')} if value else set()
 
 
@@ -90,7 +108,7 @@ class Secrets:
         self.add(found)
 
     def add(self, keys: Iterable[str]) -> None:
-        self._all |= {key for key in keys if len(key) >= _SHORTEST_SECRET}
+        self._all |= {key for key in keys if _can_hide_anywhere(key)}
         self._keys = {key for key in self._all if len(key) >= _SHORTEST_KEY}
 
     def scrub(self, text: str) -> str:

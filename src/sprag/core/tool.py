@@ -67,6 +67,8 @@ class Tool:
         """The docstring describes the tool and its parameters. One of type `Run` or `Call` is filled in by Sprag."""
         source = function.func if isinstance(function, partial) else function
         name = name or getattr(source, "__name__", type(source).__name__)
+        if inspect.isasyncgenfunction(source):
+            raise UsageError(f"The tool {name} is an async generator. Make it return its result.")
         doc = docstring_parser.parse(inspect.getdoc(source) or "")
         try:
             hints = get_type_hints(source if inspect.isroutine(source) else source.__call__, include_extras=True)  # type: ignore[operator]
@@ -155,8 +157,18 @@ async def call_function(function: Function, /, *args: Any, **kwargs: Any) -> Any
     bound = partial(function, *args, **kwargs)
     if inspect.iscoroutinefunction(function):
         return await bound()
-    value = await asyncio.get_running_loop().run_in_executor(_threads, contextvars.copy_context().run, bound)
+    value = await asyncio.get_running_loop().run_in_executor(
+        _threads, contextvars.copy_context().run, _in_thread, bound
+    )
     return await value if isinstance(value, Awaitable) else value
+
+
+def _in_thread(function: Callable[[], Any]) -> Any:
+    try:
+        return function()
+    except StopIteration as error:
+        # A future can't carry this one, and would never finish.
+        raise RuntimeError("StopIteration: next() found nothing") from error
 
 
 @overload

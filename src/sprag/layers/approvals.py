@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 
-from sprag.core.commands import commands, plain_commands
+from sprag.core.commands import plain_commands, with_folders
 from sprag.core.errors import ToolError
 from sprag.core.files import LARGEST_COPY
 from sprag.core.layer import Layer, NextTool
@@ -20,6 +20,7 @@ from sprag.core.run import Run
 IRREVERSIBLE = re.compile(
     r"git (push|rebase|prune|filter-branch|filter-repo|stash (drop|clear)|reflog (expire|delete)|worktree remove)( |$)"
     r"|git reset( .*)? --hard|git gc .*--prune|git (branch|tag|update-ref)( .*)? (-\w*[dDfM]\w*|--delete|--force)( |$)"
+    r"|git (checkout( .*)? -B|switch( .*)? -C)"
     r"|git clean(?!.* (-\w*n|--dry-run))( .*)? -\w*([xX]|ff)"
     r"|(npm|pnpm|yarn|cargo|uv|poetry) publish|twine upload|docker push|gh (pr merge|release create|repo delete)"
     r"|terraform (apply|destroy)|kubectl (apply|delete)"
@@ -65,14 +66,14 @@ class Approvals(Layer):
         line = call.input["command"]
         if call.input.get("network") and not run.files.network:
             yield "it asks for the network"
-        for command, words in zip(plain_commands(line), commands(line), strict=True):
+        for command, (words, folders) in zip(plain_commands(line), with_folders(line), strict=True):
             if _matches(command, self.ask) or _matches(" ".join(words), self.ask):
                 yield f"`{command}` is listed under approvals"
             elif _matches(command, self.allow):
                 continue
             elif IRREVERSIBLE.match(command):
                 yield f"`{command}` can't be undone"
-            elif precious := _destroyed(words, run.files.root):
+            elif precious := _destroyed(command, words, folders, run.files.root):
                 yield f"checkpoints hold no copy of {precious}"
 
 
@@ -80,7 +81,7 @@ def _matches(text: str, globs: Sequence[str]) -> bool:
     return any(fnmatchcase(text, " ".join(pattern.split())) for pattern in globs)
 
 
-def _destroyed(words: Sequence[str], root: Path) -> str | None:
+def _destroyed(command: str, words: Sequence[str], folders: Sequence[str], root: Path) -> str | None:
     """A repository or a large file that this command would delete."""
     program = PurePath(words[0]).name
     operands = [word for word in words[1:] if not word.startswith("-") and "\0" not in word]
@@ -88,9 +89,11 @@ def _destroyed(words: Sequence[str], root: Path) -> str | None:
         named = [word for word in operands if ".git" in PurePath(word).parts and not word.endswith(".lock")]
         if named and not (program == "find" and {"-not", "!", "-prune"} & set(words)):
             return named[0]
-    if program not in ("rm", "shred"):
+    if re.match(r"git clean(?!.* (-\w*n|--dry-run))", command):
+        operands = ["*"]
+    elif program not in ("rm", "shred"):
         return None
-    patterns = [re.sub(r"^\$\{?PWD\}?", ".", operand) for operand in operands]
+    patterns = [os.path.join(folder, re.sub(r"^\$\{?PWD\}?", ".", word)) for word in operands for folder in folders]
     for name in (name for pattern in patterns for name in glob.glob(pattern, root_dir=root)):
         target = Path(os.path.normpath(root / name))
         if target.is_relative_to(root) and (found := _without_a_copy(target)):

@@ -37,7 +37,12 @@ class _Progress(View):
                 self.stale += 1
             case CallFinished(result=result):
                 call = self.calls[event.call_id]
-                arguments = "" if result.is_error else json.dumps(call.input, sort_keys=True)
+                # A search that finds nothing fails in silence, and the next search is a new one.
+                arguments = (
+                    ""
+                    if result.is_error and "printed nothing" not in result.text
+                    else json.dumps(call.input, sort_keys=True)
+                )
                 seen = hash((call.name, arguments, _DURATION.sub("", result.text) if result.is_error else result.text))
                 if seen not in self.recent:
                     self.recent.append(seen)

@@ -2,10 +2,13 @@
 
 import asyncio
 import os
+import shutil
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sprag.core import state
 from sprag.core.commands import plain_commands
 from sprag.core.commits import checking_commits
 from sprag.core.effects import Effect, as_text, foreseen, reader, recorded
@@ -25,6 +28,7 @@ from sprag.core.watching import changes_by, take_back
 PUT_BACK = (
     "{reports}\nSo these files were put back as they were before this call: {paths}. Do it the way the rule says."
 )
+_Fired = dict[str, tuple[Guard, list[Hit]]]
 _FILE_TOOLS = ("write_file", "edit_file")
 
 
@@ -77,7 +81,9 @@ class Guards(Layer):
             if not (fired := await self._judge(run, call, self._recorded(run, call, changes), "put back")):
                 return result
             refusals.append(_reports(fired))
-            paths = await take_back(run, call, self._offending(run, changes, fired), "guard")
+            offending = self._offending(run, changes, fired)
+            _keep_copies(run, [change for change in offending if change.moved_in])
+            paths = await take_back(run, call, [replace(change, moved_in=False) for change in offending], "guard")
             told = result.adding(PUT_BACK.format(reports=refusals[0], paths=some(paths) or "none"), is_error=True)
             return replace(told, changed=tuple(path for path in result.changed if path not in paths))
 
@@ -105,10 +111,8 @@ class Guards(Layer):
         files = list(recorded(changes if self.watched else covered, run.files.checkpoints.contents, prefix))
         return Effect(call.name, call.input, files) if files else None
 
-    async def _judge(
-        self, run: Run, call: Call, effect: Effect | None, action: str
-    ) -> dict[str, tuple[Guard, list[Hit]]]:
-        fired = {}
+    async def _judge(self, run: Run, call: Call, effect: Effect | None, action: str) -> _Fired:
+        fired: _Fired = {}
         for guard in self.guards:
             if effect is None or guard.run or (guard.command and action != "blocked"):
                 continue
@@ -129,9 +133,7 @@ class Guards(Layer):
         [first] = run.files.checkpoints.contents([origins.files.get(own)])
         return line in as_text(first).splitlines() or run.files.checkpoints.was_committed(origins.commits, own, line)
 
-    def _offending(
-        self, run: Run, changes: Sequence[Change], fired: dict[str, tuple[Guard, list[Hit]]]
-    ) -> list[Change]:
+    def _offending(self, run: Run, changes: Sequence[Change], fired: _Fired) -> list[Change]:
         paths = {
             hit.path and os.path.relpath(hit.path, self._prefix(run)) for _, hits in fired.values() for hit in hits
         }
@@ -145,5 +147,13 @@ class Guards(Layer):
         ]
 
 
-def _reports(fired: dict[str, tuple[Guard, list[Hit]]]) -> str:
+def _keep_copies(run: Run, changes: Sequence[Change]) -> None:
+    """A file that was moved in can't go back to where it came from, so the user gets it somewhere else."""
+    for change in changes:
+        folder = Path(tempfile.mkdtemp(dir=state.private_folder(state.run_folder(run.top.id) / "displaced")))
+        copy = shutil.copy(run.files.root / change.name, folder)
+        run.top.notify(f"A guard removed {change.path}, which had been moved there. It is kept as {copy}.")
+
+
+def _reports(fired: _Fired) -> str:
     return "\n".join(explain(guard, hits) for guard, hits in fired.values())

@@ -7,17 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sprag.core import state
-from sprag.core.errors import UsageError
+from sprag.core.errors import SpragError, UsageError
 from sprag.core.paths import child, from_root
+from sprag.core.text import some
 from sprag.project.files import Project
 from sprag.workspace import Sandbox, open_workspace
 from sprag.workspace.boundary import HARNESS_FILES
+from sprag.workspace.checkpoints.scan import CACHES
 from sprag.workspace.toolchains import trusted_program
 
 # It runs in the sandbox, since the model could have named a script of its own as a filter in .gitattributes.
-_COMMIT = """message=$1 branch=$2; shift 2
-[ "$(git branch --show-current)" = "$branch" ] || { echo "the worktree is no longer on $branch"; exit 1; }
-git add -A . && git reset -q -- "$@" && { git diff --cached --quiet || git commit -q --no-verify -m "$message"; }"""
+_COMMIT = """message=$1 branch=refs/heads/$2; shift 2
+git add -A . && git reset -q -- "$@" || exit
+git diff --cached --quiet || git commit -q --no-verify -m "$message" || exit
+git merge-base --is-ancestor "$branch" HEAD || { echo "the agent left for an unrelated commit"; exit 1; }
+git update-ref "$branch" HEAD"""
 
 
 @dataclass(frozen=True)
@@ -74,16 +78,24 @@ class Branch:
         """Commit what is left, and let go of the branch. The worktree stays only if it holds more than the commit."""
         if status == "waiting":
             return f"The run's worktree for the branch {self.name} is {self.checkout}."
-        lent = [str(path.relative_to(self.project.root)) for path in self._uncommitted()]
+        names = [str(path.relative_to(self.project.root)) for path in self._uncommitted()]
+        lent = [name for name in names if _same(self.project.root / name, self.checkout / name)]
         subject = " ".join(task.split())[:70] if status == "completed" else f"Unfinished: {' '.join(task.split())[:58]}"
         with open_workspace(self.checkout, self.checkout, sandbox, f"{self.run_id}/branch") as workspace:
             args = [f"{subject}\n\nSprag run {self.run_id}: {status}.", self.name, *(lent or [".git"])]
             output = asyncio.run(workspace.run(_COMMIT, timeout=600, args=args))
         if output.exit_code != 0:
-            return f"The work could not be committed ({output.text.strip()}). It is in {self.checkout}."
+            raise SpragError(f"The work is not on {self.name} ({output.text.strip()}). It is in {self.checkout}.")
         others = self._git("ls-files", "-z", "--others", folder=self.checkout).split("\0")
-        if any(name and name not in lent and "_cache/" not in name and "__pycache__" not in name for name in others):
+        ignored = [name for name in others if name and name not in lent and not CACHES & set(Path(name).parts)]
+        # A commit holds only a pointer to a repository inside this one.
+        nested = [str(path.parent.relative_to(self.checkout)) for path in self.checkout.glob("*/**/.git")]
+        if ignored or nested:
             self._git("switch", "--quiet", "--detach", folder=self.checkout)
-            return f"The work is on the branch {self.name}. Its ignored files are in {self.checkout}."
+            return f"The work is on the branch {self.name}, except for {some(nested + ignored)}. See {self.checkout}."
         self._git("worktree", "remove", "--force", str(self.checkout))
         return f"The work is on the branch {self.name}."
+
+
+def _same(one: Path, other: Path) -> bool:
+    return one.is_symlink() or (other.is_file() and one.read_bytes() == other.read_bytes())

@@ -177,7 +177,7 @@ class Ablator:
             await fill(tally, wanted, sample, stop, 1 if until_seen else self.jobs)
 
     def _earlier(self, rule: Rule, case: Case, arm: Arm, tally: Tally) -> dict[str, Any]:
-        """On `resume`, count the valid trials of the last series with exactly this set-up. Return this series' label."""
+        """On `resume`, count the valid trials of the last series with this set-up. Return this series' label."""
         texts = [path.read_bytes() for path in (*instruction_files(self.project), *sorted(case.folder.glob("[!r]*.*")))]
         setup = state.key(repr([rule.id, self._digest(rule), arm.model.name, arm.without, arm.steps, texts]))
         earlier = [entry for entry in recall(self.project.root, "trials") if self.resume and entry["setup"] == setup]

@@ -238,9 +238,8 @@ class Cutter:
             source, first = self.project.root / self.prefix / name, written.get(self.record.path(name))
             if first and first.overwrote is not None:
                 self._put(workspace, name, first.overwrote.encode())
-            elif not (first or (workspace / name).exists()) and os.path.isfile(source) and source.resolve() == source:
-                if source.stat().st_size <= LARGEST_FILE:
-                    self._put(workspace, name, source.read_bytes())
+            elif not (first or os.path.exists(workspace / name)) and _is_small_file(source):
+                self._put(workspace, name, source.read_bytes())
 
 
 def _may_share(name: str) -> bool:
@@ -248,6 +247,10 @@ def _may_share(name: str) -> bool:
     parts = Path(name).parts
     own = {"..", "/", ".git", *(file.lower() for file in HARNESS_FILES)}
     return bool(parts) and not is_secret(parts[-1]) and not any(part.lower() in own for part in parts)
+
+
+def _is_small_file(path: Path) -> bool:
+    return os.path.isfile(path) and path.resolve() == path and path.stat().st_size <= LARGEST_FILE
 
 
 def _differs(path: Path, entry: Entry) -> bool:

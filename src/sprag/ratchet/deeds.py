@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-from sprag.core.effects import Effect, FileEffect, as_text, foreseen, recorded
+from sprag.core.effects import Effect, FileEffect, Reader, as_text, foreseen, recorded
 from sprag.core.errors import RunFailed
 from sprag.core.events import CheckpointTaken, FilesChanged, ModelCalled, Overwrote, Replied, RunStarted
 from sprag.core.files import Change, Entry
@@ -24,7 +24,7 @@ _DEEDS_AT_ONCE = 200
 
 @dataclass(frozen=True)
 class Deed:
-    """`run` made the call, in its event `seq`; `step` counts in the top run. `changes` is None if none were recorded."""
+    """`run` made the call, in its event `seq`; `step` counts in the top run. `changes` may be unrecorded."""
 
     run: str
     seq: int
@@ -48,7 +48,8 @@ class Record:
     def __post_init__(self) -> None:
         self.workspace = Path(self.summary.workspace or self.base)
         self.prefix = self._prefix()
-        steps, children, replies, overwritten = [], {}, [], {}
+        steps, replies, overwritten = [], [], {}
+        children: dict[str | None, None] = {}
         for event in self.journal.read(
             self.summary.id, only=[ModelCalled, Replied, CheckpointTaken, FilesChanged, Overwrote]
         ):
@@ -73,7 +74,7 @@ class Record:
                 self.deeds.append(Deed(event.run, event.seq, step, event.time, call, changes, overwritten.get(call.id)))
 
     def _prefix(self) -> str:
-        """The workspace's path from the base. A run on a branch worked in a copy, and its settings name the original."""
+        """The workspace's path from the base. A branch run worked in a copy; its settings name the original."""
         opening = next(iter(self.journal.read(self.summary.id, only=[RunStarted])), None)
         original = Path((getattr(opening, "settings", None) or {}).get("workspace", self.workspace))
         return os.path.relpath(original, self.base) if original.is_relative_to(self.base) else "."
@@ -112,7 +113,7 @@ class Record:
         call = deed.call
         if guards is not None and all(guard.command for guard in guards):
             return Effect(call.name, call.input)
-        read = None if deed.overwrote is None or call.name != "write_file" else lambda _: deed.overwrote
+        read: Reader | None = (lambda _: deed.overwrote) if deed.overwrote and call.name == "write_file" else None
         files = foreseen(call.name, call.input, self.workspace, self.workspace, read).files
         return Effect(
             call.name, call.input, [FileEffect(self.path(file.path), file.before, file.after) for file in files]

@@ -79,7 +79,7 @@ class Evaluator:
 
     def _catches(self, trials: Sequence[Trial], arm: Arm) -> list[Report]:
         """How often each hook and guard caught something. One that never did is a candidate for removal."""
-        hooks = [hook.name for hook in (*self.project.settings.hooks, *self.project.claude.hooks)]
+        hooks = [hook.name for hook in self.project.settings.hooks] + [hook.name for hook in self.project.claude.hooks]
         rows: list[Report] = []
         for name in dict.fromkeys(hooks):
             passed, failed = (sum(trial.hooks[name, failed] for trial in trials) for failed in (False, True))
@@ -97,7 +97,7 @@ class Evaluator:
 
     def _worse(self, report: Report) -> list[Report]:
         """Each case against its last evaluation with this set-up."""
-        last = {}
+        last: dict[str, Report] = {}
         for earlier in recall(self.project.root, "evaluations"):
             if earlier["setup"] == report["setup"]:
                 last |= {row["case"]: row for row in earlier["cases"] if row["trials"]}

@@ -136,7 +136,7 @@ class _Converter:
             self.time = datetime.fromisoformat(str(entry.get("timestamp"))).astimezone(UTC)
         self.folder = self.folder or clean(str(entry.get("cwd") or self.project))
         content = entry["message"]["content"]
-        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else list(map(dict, content))
         (self._assistant if entry["type"] == "assistant" else self._user)(entry, blocks)
         # Results can come late, so a round waits for them, but not for ever.
         while len(self.open) > _MOST_OPEN_ROUNDS or (

@@ -41,10 +41,8 @@ class Checkout:
     def __init__(self, folder: Path, project: Project) -> None:
         self.folder = folder
         self._program = trusted_program("git", project.root) or "git"
-        objects = Repository.at(project.root).folders[-1:]
-        self._environment = _ISOLATED | {
-            "GIT_ALTERNATE_OBJECT_DIRECTORIES": str(found / "objects") for found in objects
-        }
+        objects = [str(common / "objects") for common in Repository.at(project.root).folders[-1:]]
+        self._environment = _ISOLATED | {"GIT_ALTERNATE_OBJECT_DIRECTORIES": "".join(objects)}
         folder.mkdir(parents=True, exist_ok=True)
         self.git("init", "--quiet", "--template=", "--initial-branch=main")
         (folder / ".git/info").mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""From counts of trials to a verdict on a rule. A false `obsolete` is the worst result, so every doubt counts against it."""
+"""From counts of trials to a verdict. A false `obsolete` is the worst result, so every doubt counts against it."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass

@@ -8,6 +8,7 @@ from pydantic import Field
 from sprag.core.errors import ToolError
 from sprag.core.messages import Call, ToolResult
 from sprag.core.run import Run
+from sprag.core.text import MASK
 from sprag.core.tool import Tool
 
 
@@ -24,6 +25,8 @@ async def _run_bash(
     workspace = run.files
     if network and not (workspace.network or call.approved):
         raise ToolError("The command did not run, because the sandbox has no network. Call again without `network`.")
+    if MASK in command:
+        raise ToolError(f"The command did not run: {MASK} stands for a value that you can't see or write.")
     output = await workspace.run(command, timeout=timeout, network=network, read_only=run.read_only)
     lines = [output.text.removesuffix("\n") if output.text.strip() else "(The command printed nothing.)"]
     if output.exit_code is not None:

@@ -1,6 +1,7 @@
 """One boundary for the shell and the file tools: what may be written, what read, and what is hidden."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ SECRET_GLOBS += tuple(
     f"!{glob}" for word in ("example", "sample", "template", "dist") for glob in (f".env*.{word}", f"{word}.env")
 )
 _secret_names = matcher(SECRET_GLOBS)
+_NPM_TOKEN = re.compile(rb"_(auth\w*|password) *= *[^\s$]")
 _NOT_SURVEYED = {".git", "node_modules", "__pycache__", "site-packages", "target", ".tox", ".claude", ".sprag"}
 _MOST_FOLDERS_SURVEYED = 50_000
 _PART_OF_HARNESS = "it is part of the harness that you work in"
@@ -92,10 +94,22 @@ class Boundary:
             if count > _MOST_FOLDERS_SURVEYED:
                 raise UsageError(f"{top} has over {_MOST_FOLDERS_SURVEYED:,} folders. Work in a smaller one.")
             self._secrets.update(Path(folder, name) for name in files if is_secret(name))
+            npmrc = Path(folder, ".npmrc")
+            if (
+                ".npmrc" in files
+                and os.access(npmrc, os.R_OK)
+                and npmrc.is_file()
+                and _NPM_TOKEN.search(npmrc.read_bytes())
+            ):
+                self._secrets.add(npmrc)
             self._harness += [Path(folder, name) for name in (*files, *folders) if name.lower() in names]
             if folder != str(self.repository.root) and ".git" in (*files, *folders):
                 self._harness += steering_files_of_nested(Path(folder, ".git"))
             folders[:] = [name for name in folders if name not in _NOT_SURVEYED and "pyvenv.cfg" not in files]
+
+    def notice(self, names: Sequence[str]) -> None:
+        """Hear of files that have changed since the survey."""
+        self._secrets.update(self.root / name for name in names if is_secret(os.path.basename(name)))
 
     def protect(self, path: Path, reason: str) -> None:
         self._reasons[Path(os.path.normpath(path))] = reason

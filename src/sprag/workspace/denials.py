@@ -17,13 +17,14 @@ _OFFLINE = (
 )
 _SOCKETS = r"socket|listen|connect|bind|urlopen|/dev/tcp|/dev/udp"
 _MISSING = re.compile(
-    r"(?<![\w.])(/[^\s:'\"]+)['\"]?: (?:\[Errno 2\] )?(?:No such file|Directory nonexistent)"
+    r"(?<![\w.])((?:\.\.)?/[^\s:'\"]+)['\"]?: (?:\[Errno 2\] )?(?:No such file|Directory nonexistent)"
     r"|No such file or directory: '(/[^']+)'"
 )
 
 DENIED = (
     "The sandbox may have caused this. Commands can write only in {places}. "
-    "The user's other files and secrets are hidden, and the harness's own files are read-only."
+    "The user's other files and secrets are hidden. The harness's own files (such as AGENTS.md) "
+    "can't be changed, nor the folders that hold them moved."
 )
 OUTSIDE = "{path} is outside the sandbox. Commands start in the workspace, so use a relative path, such as {name}."
 NO_NETWORK = "The sandbox has no network. If the command needs it, call again with network=true."
@@ -41,7 +42,7 @@ def explain_denials(output: Output, tier: Tier, policy: Policy, root: Path, home
     no_sockets = not tier.has_loopback and denied and re.search(_SOCKETS, text, re.IGNORECASE)
     if not policy.network and (no_sockets or re.search(_OFFLINE, text)):
         return [NO_NETWORK if tier.has_loopback else f"{NO_NETWORK} {NO_LOOPBACK}"]
-    missing = [Path(first or second) for first, second in _MISSING.findall(text)]
+    missing = [Path(os.path.normpath(root / (first or second))) for first, second in _MISSING.findall(text)]
     unseen = [
         path for path in missing if inside(path, [home]) or not inside(path, [*policy.writable, *policy.readable])
     ]

@@ -19,6 +19,7 @@ from sprag.core.errors import ToolError
 from sprag.core.paths import inside
 from sprag.core.processes import script
 from sprag.core.protocols import Output
+from sprag.core.text import passwords_in
 from sprag.workspace import protect
 from sprag.workspace.boundary import Boundary, Policy, Sandbox, check_workspace
 from sprag.workspace.checkpoints import CheckpointStore
@@ -63,7 +64,7 @@ class LocalWorkspace:
         self._protected = state.private_folder(scratch / "protected")
         self._caches = state.private_folder(state.home() / "workspaces" / state.key(root) / "caches")
         self.boundary = Boundary(root, project, sandbox, [self._home, self._temporary, self._caches], self.outputs)
-        self.checkpoints = CheckpointStore(root, run_id, self.boundary.repository)
+        self.checkpoints = CheckpointStore(root, run_id, self.boundary.repository, self.boundary.notice)
         self._secrets: dict[str, str] = {}
         self._secrets_read: set[tuple[Path, int]] = set()
         self.secrets()
@@ -90,7 +91,9 @@ class LocalWorkspace:
             with suppress(OSError):
                 if (version := (path, path.stat().st_ctime_ns)) not in self._secrets_read:
                     self._secrets_read.add(version)
-                    bindings = parse_stream(io.StringIO(path.read_text("utf-8-sig", errors="replace")))
+                    text = path.read_text("utf-8-sig", errors="replace")
+                    self._secrets |= dict.fromkeys(passwords_in(text), "PASSWORD")
+                    bindings = parse_stream(io.StringIO(text))
                     self._secrets |= {bound.value: bound.key for bound in bindings if bound.key and bound.value}
         return self._secrets
 

@@ -20,6 +20,8 @@ from sprag.layers.mcp.server import McpServer
 __all__ = ["Mcp", "McpServer"]
 
 _LONGEST_NAME = 64
+# Whatever its name, such a value in a server's settings is a token.
+_OPAQUE = re.compile(r"(?=.*\d)\w[\w.=+-]{15,}")
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ class Mcp(Layer):
 
 
 def _guard(run: Run, server: McpServer) -> None:
-    run.secrets.add_named({**server.env, **server.headers})
+    given = {**server.env, **server.headers}
+    run.secrets.add_named(given)
+    run.secrets.add(value for value in given.values() if _OPAQUE.fullmatch(value))
     if run.workspace:
         protect_scripts(run, f"the MCP server {server.name}", map(str, server.scripts()), run.workspace.root)
 

@@ -31,7 +31,7 @@ def _in_the_way(change: Change, wanted: Mapping[str, Change], now: Mapping[str, 
         return any(name.startswith(f"{change.name}/") and name not in wanted for name in now)
     folders = map(str, PurePosixPath(change.name).parents[:-1])
     above = [wanted[name].after if name in wanted else now.get(name) for name in folders]
-    return any(entry and (entry.skipped or not entry.is_folder) for entry in above)
+    return any(entry and not entry.is_folder for entry in above)
 
 
 def restore(root: Path, changes: Sequence[Change], objects: Objects) -> None:

@@ -2,22 +2,27 @@
 
 import os
 import stat
+import subprocess
+import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from sprag.core.files import LARGEST_COPY
+from sprag.workspace.toolchains import trusted_program
 
 # Mode, size, time of last change and inode. A file whose stamp is the same hasn't changed.
 Stamp = tuple[int, int, int, int]
 
+_CLOCK_TICK = 10_000_000
 MOST_FILES = 300_000
 MOST_NEW_BYTES = 1_000_000_000
 
-_CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis"}
+CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis"}
 _DEPENDENCIES = {"node_modules", "site-packages", ".tox", ".nox", ".terraform", ".gradle"}
 _IF_IGNORED = {"build", "dist", "target", "vendor", ".next", ".nuxt", ".cache", "Pods", "_build", "htmlcov"}
-_SPECIAL = _CACHES | _DEPENDENCIES | _IF_IGNORED | {".git"}
+_SPECIAL = CACHES | _DEPENDENCIES | _IF_IGNORED | {".git"}
 
 
 class Scanner:
@@ -29,6 +34,7 @@ class Scanner:
         # Decisions last for the run, so that a change to .gitignore can't make old files look new.
         self._decided: dict[str, bool] = {}
         self.oversized: set[str] = set()
+        self.pinned: set[str] = set()
 
     def scan(self, known: Mapping[str, Stamp]) -> tuple[dict[str, Stamp], set[str]]:
         """Each path's stamp, and the folders among them that were not entered."""
@@ -41,6 +47,11 @@ class Scanner:
                 self._list(folder, stamps, skipped, pending)
             except (PermissionError, FileNotFoundError, NotADirectoryError):
                 skipped.add(folder.rstrip("/"))
+        for name in self.pinned - stamps.keys():
+            path = self._root / name
+            if os.path.isfile(path) and path.resolve() == path and ".git" not in path.parts[len(self._root.parts) :]:
+                status = path.stat()
+                stamps[name] = (status.st_mode, status.st_size, status.st_ctime_ns, status.st_ino)
         if biggest := self._too_much(stamps, known):
             self.oversized.add(biggest)
             return self.scan(known)
@@ -84,7 +95,7 @@ class Scanner:
                 skipped.add(path)
         elif stat.S_ISLNK(mode):
             stamps[path] = (mode, status.st_size, status.st_ctime_ns, status.st_ino)
-        elif stat.S_ISDIR(mode) and name not in _CACHES:
+        elif stat.S_ISDIR(mode) and name not in CACHES:
             stamps[path] = (mode, 0, 0, 0)
             if path in self.oversized or (name in _SPECIAL and self._skips(path, name)):
                 skipped.add(path)
@@ -100,10 +111,26 @@ class Scanner:
         """The top-level folder or file to leave out, if there are too many files or too many new bytes."""
         weights: Counter[str] = Counter()
         if len(stamps) > MOST_FILES:
-            weights.update(path.partition("/")[0] for path in stamps if "/" in path)
+            weights.update(path.partition("/")[0] for path in stamps.keys() - self.pinned if "/" in path)
         elif stamps.keys() != known.keys():
-            for path in stamps.keys() - known.keys() - self.oversized:
+            for path in stamps.keys() - known.keys() - self.oversized - self.pinned:
                 weights[path.partition("/")[0]] += stamps[path][1] if stamps[path][1] <= LARGEST_COPY else 0
             if weights.total() <= MOST_NEW_BYTES:
                 return None
         return weights.most_common(1)[0][0] if weights else None
+
+
+def born_before(root: Path, names: Sequence[str], moment: int) -> set[str]:
+    """Those of the files that existed, under whatever name, before a time in nanoseconds."""
+    old = []
+    for name in names:
+        with suppress(OSError):
+            old += [name] if (root / name).lstat().st_mtime_ns < moment - _CLOCK_TICK else []
+    # Unpacking an archive also gives old times of modification. Python can't read a time of birth on Linux.
+    program, found = trusted_program("stat", root) or "stat", set[str]()
+    for batch in (old[start : start + 500] for start in range(0, len(old), 500)):
+        command = [program, *(["-c", "%.9W"] if sys.platform == "linux" else ["-f", "%FB"]), "--", *batch]
+        births = subprocess.run(command, cwd=root, capture_output=True, env={"LC_ALL": "C"}).stdout.split()
+        births = births if len(births) == len(batch) else [b"0"] * len(batch)
+        found |= {name for name, birth in zip(batch, births, strict=True) if float(birth) * 1e9 < moment - _CLOCK_TICK}
+    return found

@@ -6,8 +6,9 @@ import sqlite3
 import stat
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from sprag.core.errors import RunBusy
 from sprag.core.files import LARGEST_COPY, Change, Entry, Snapshot
 from sprag.workspace.checkpoints.objects import Import, Objects, blob_id
 from sprag.workspace.checkpoints.restore import conflicts, restore
-from sprag.workspace.checkpoints.scan import Scanner, Stamp
+from sprag.workspace.checkpoints.scan import Scanner, Stamp, born_before
 from sprag.workspace.repository import Repository
 
 FORMAT = 1
@@ -55,12 +56,15 @@ def hold_workspace(root: Path, held: ExitStack) -> None:
 class CheckpointStore:
     """`seen.db` remembers the last checkpoint, and which run's call is under way, so that a crash loses neither."""
 
-    def __init__(self, root: Path, run_id: str, repository: Repository) -> None:
+    def __init__(
+        self, root: Path, run_id: str, repository: Repository, notice: Callable[[Sequence[str]], None]
+    ) -> None:
         self.root = root
         self.folder = store_folder(root)
         self.objects = Objects(self.folder / "git", root)
         self._run_id = run_id
         self._repository = repository
+        self._notice = notice
         self._scanner = Scanner(root, self._is_left_out)
         self._held = ExitStack()
         self._mutex = threading.Lock()
@@ -99,11 +103,15 @@ class CheckpointStore:
     def _set(self, name: str, value: str) -> None:
         self._db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", [name, value])
 
+    def pin(self, names: Iterable[str]) -> None:
+        self._scanner.pinned.update(names)
+
     def begin(self, token: str) -> Snapshot:
         with self._mutex, self._db:
             first = self._has_ref is None
             self._snapshot(commit_anyway=first)
             self._set("under way", f"{token} {self._run_id}")
+            self._set("begun", str(time.time_ns()))
             self.beat()
             big = (
                 [name for name, entry in self._entries.items() if entry.skipped and not entry.is_folder]
@@ -147,17 +155,31 @@ class CheckpointStore:
         changes = self._commit(suspects, stamps, skipped) if suspects or commit_anyway else []
 
         if under_way:
-            # Inside a folder that is skipped on one side, nothing is known to have changed.
-            unseen = tuple(f"{folder}/" for folder in skipped | self._skipped)
-            own = [change for change in changes if not change.name.startswith(unseen) and _is_real(change)]
-            if after_a_crash:
-                died = (self.folder / "alive").stat().st_mtime_ns + _GRACE_NS
-                own = [change for change in own if stamps.get(change.name, _UNSURE)[2] <= died]
+            own = self._made_by_the_call(changes, stamps, skipped, after_a_crash)
             token, _, run_id = under_way.partition(" ")
             self._set(f"changes {run_id}", f"{token} {_changes.dump_json(own).decode()}")
             self._set("under way", "")
         self._remember(suspects, stamps, changes, began)
         self._skipped = skipped
+        self._notice([] if after_a_crash else suspects)
+
+    def _made_by_the_call(
+        self, changes: Sequence[Change], stamps: dict[str, Stamp], skipped: set[str], after_a_crash: bool
+    ) -> list[Change]:
+        # Inside a folder that is skipped on one side, nothing is known to have changed.
+        unseen = tuple(f"{folder}/" for folder in skipped | self._skipped)
+        own = [c for c in changes if _is_real(c) and (c.name in self._scanner.pinned or not c.name.startswith(unseen))]
+        if after_a_crash:
+            died = (self.folder / "alive").stat().st_mtime_ns + _GRACE_NS
+            own = [change for change in own if stamps.get(change.name, _UNSURE)[2] <= died]
+        if not any(os.path.basename(folder) != ".git" for folder in self._skipped):
+            return own
+        copied = {change.before.blob for change in own if change.before}
+        arrived = [
+            change.name for change in own if change.after and change.after.is_file and change.after.blob not in copied
+        ]
+        moved = born_before(self.root, arrived, int(self._fact("begun")))
+        return [replace(change, moved_in=True) if change.name in moved else change for change in own]
 
     def _commit(self, suspects: Sequence[str], stamps: dict[str, Stamp], skipped: set[str]) -> list[Change]:
         ref = run_ref(self._run_id)
