@@ -29,11 +29,15 @@ def read_answer(reply: Reply, setup: Setup) -> Any:
             "The model's reply was cut off at the output limit.",
             "Your reply was cut off at the output limit. Write less at once: give it again, whole and shorter.",
         )
+    offered = [name for name, tool in setup.tools.items() if tool.listed]
     if _NO_WORDS.fullmatch(text):
-        raise NotAnAnswer("The model's reply was empty.", "Your reply was empty. Call a tool, or give your answer.")
+        # Some servers swallow a call to a tool that doesn't exist, and pass on nothing.
+        advice = (
+            f"Only these tools exist: {', '.join(offered)}. Call one, or answer." if offered else "Give your answer."
+        )
+        raise NotAnAnswer("The model's reply was empty.", f"Your reply was empty. {advice}")
     if setup.output:
         return _validated(text, setup.output, setup.form)
-    offered = [name for name, tool in setup.tools.items() if tool.listed]
     if offered and _holds_call(text, offered):
         raise NotAnAnswer(
             "The model wrote a tool call as plain text.",
