@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 unexport TASK
 export SPRAG_TASK := $(value TASK)
 
-.PHONY: demo run test test-live lint constraints
+.PHONY: demo run test test-live test-cluster cluster compliance lint constraints
 
 demo: .venv/installed
 	@$(BIN)/sprag demo
@@ -20,6 +20,15 @@ test: .venv/installed-dev
 
 test-live: .venv/installed-dev
 	scripts/local-model $(BIN)/pytest -m live -v
+
+test-cluster: .venv/installed-dev
+	$(BIN)/pytest -m cluster -v
+
+cluster: .venv/installed-dev
+	@cd "$(or $(WORKSPACE),.)" && "$(CURDIR)/$(BIN)/python" "$(CURDIR)/scripts/cluster.py" $(ARGS)
+
+compliance: .venv/installed-dev
+	@$(BIN)/python -m examples.compliance_review $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -2,9 +2,13 @@ import os
 import shutil
 import subprocess
 import sys
+import time
+from contextlib import ExitStack
 
+import cluster
 import pytest
-from support import KEY
+from support import KEY, needed
+from support.served import TOKEN, Served
 from support.server import PROTOCOLS, Server
 
 from sprag import Agent, Sandbox
@@ -71,8 +75,8 @@ def model(request, server):
 
 @pytest.fixture(params=TIERS)
 def tier(request, monkeypatch):
-    if isinstance(problem := trial(request.param, shutil.which("bwrap")), str):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{request.param} doesn't work here: {problem}")
+    problem = trial(request.param, shutil.which("bwrap"))
+    needed(not isinstance(problem, str), f"{request.param} doesn't work here: {problem}")
     monkeypatch.setenv("SPRAG_SANDBOX", request.param)
     return request.param
 
@@ -95,6 +99,47 @@ def bash(play):
     return lambda command, timeout=60, **options: play(
         call("run_bash", command=command, timeout=timeout), **options
     ).results[0]
+
+
+@pytest.fixture
+def serve(tmp_path, server, monkeypatch):
+    """Start `sprag serve`, or another such program, as a process. It gives a client for it."""
+    monkeypatch.setenv("SPRAG_MODEL", "openai:gpt-6.2-sol")
+    monkeypatch.setenv("SPRAG_TOKEN", TOKEN)
+    with ExitStack() as started:
+        yield lambda *args, **options: started.enter_context(Served(*args, **options))
+
+
+@pytest.fixture
+def page():
+    """A page in real Chromium. It must raise no error, and load nothing from anywhere but loopback."""
+    from playwright.sync_api import expect, sync_playwright
+
+    chromium = needed(shutil.which("chromium") or shutil.which("chromium-browser"), "Chromium is not installed")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
+        page, problems = browser.new_page(viewport={"width": 1100, "height": 800}), []
+        page.on("pageerror", problems.append)
+        page.on("request", lambda sent: "//127.0.0.1:" in sent.url or problems.append(sent.url))
+        expect.set_options(timeout=30_000)
+        yield page
+    assert problems == []
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    needed(cluster.program("pg_ctl"), cluster.REMEDIES["pg_ctl"])
+    with cluster.Postgres() as running:
+        yield running
+
+
+@pytest.fixture
+def database(postgres):
+    """The URL of an empty database."""
+    import psycopg
+
+    with psycopg.connect(postgres.url, autocommit=True) as db:
+        db.execute(f"CREATE DATABASE {(name := f'test{time.time_ns()}')}")
+    return f"{postgres.url.rpartition('/')[0]}/{name}"
 
 
 @pytest.fixture

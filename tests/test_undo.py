@@ -204,7 +204,7 @@ def test_the_diff_is_a_patch_that_git_can_apply(play, repository, git):
     write(repository, {"gone": "x\n", "crlf": "a\r\nb\r\n"})
     model = play(shell("printf 'no newline' > new; rm gone; sed -i s/b/c/ crlf; echo more >> README.md"))
     changes = merged(undo.Ledger.read(SqliteJournal(), model.result.id).since(0))
-    patch, after = "".join(file.diff for file in diffs(repository, changes)), tree(repository)
+    patch, after = "".join(file.diff for file in diffs(objects_of(repository), changes)), tree(repository)
     take_back(model)
     subprocess.run(["git", "apply"], input=patch.encode(), check=True)
     assert tree(repository) == after

@@ -30,6 +30,10 @@ if TYPE_CHECKING:
     from sprag.core.tool import Tool as Tool
     from sprag.core.tool import tool as tool
     from sprag.layers.mcp import McpServer as McpServer
+    from sprag.workflows import Flow as Flow
+    from sprag.workflows import StepFailed as StepFailed
+    from sprag.workflows import Workflow as Workflow
+    from sprag.workflows import workflow as workflow
     from sprag.workspace import Sandbox as Sandbox
 
 # Names load on first use, so that the command line starts without importing what it doesn't need.
@@ -46,6 +50,7 @@ _EXPORTS = {
     "core.runner": "Result",
     "core.tool": "Tool tool",
     "layers.mcp": "McpServer",
+    "workflows": "Flow StepFailed Workflow workflow",
     "workspace": "Sandbox",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}

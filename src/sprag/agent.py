@@ -1,19 +1,20 @@
 """`Agent`, and the one list of default layers."""
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import TypeAdapter
 
 from sprag import models
 from sprag.core.children import inheriting, run_child
 from sprag.core.effects import Effect
-from sprag.core.errors import ToolError, UsageError
+from sprag.core.errors import UsageError
 from sprag.core.events import Answered, Event, RunResumed, RunStarted
 from sprag.core.guard import Guard
 from sprag.core.hook import Hook
@@ -25,7 +26,7 @@ from sprag.core.protocols import Journal, Model
 from sprag.core.run import Listener, Run
 from sprag.core.runner import Result, carry_out, checked_id, checked_message
 from sprag.core.tool import Tool
-from sprag.journal import SqliteJournal
+from sprag.journal import open_journal
 from sprag.layers.approvals import Approvals
 from sprag.layers.ask_user import AskUser
 from sprag.layers.budget import MAX_COST, MAX_STEPS, Budget
@@ -133,7 +134,7 @@ class Agent:
         output = None if output_type in (None, str) else TypeAdapter(output_type)
         self.setup = Setup(
             models.connect(model) if isinstance(model, str) else model,
-            (INSTRUCTIONS.format(root=self.workspace) if self.workspace else "", instructions),
+            (INSTRUCTIONS if self.workspace else "", instructions),
             _by_name([*(BUILT_IN if self.workspace else ()), *tools]),
             _choose_layers(
                 layers,
@@ -152,7 +153,7 @@ class Agent:
     @cached_property
     def journal(self) -> Journal:
         given = self._journal
-        return SqliteJournal(given) if given is None or isinstance(given, str | Path) else given
+        return open_journal(given) if given is None or isinstance(given, str | Path) else given
 
     async def run(self, task: str, *, id: str | None = None, on_event: Listener | None = None) -> Result:
         """Return a completed run, or raise a `RunError`. With an `id`, calling again never does the work twice."""
@@ -163,7 +164,7 @@ class Agent:
             settings=self.settings,
         )
         with self.holding(checked_id(id), on_event) as run:
-            return await carry_out(run, self._setup_with_handoffs(), opening)
+            return await carry_out(run, self.setup_under(None), opening)
 
     async def resume(
         self, run_id: str, message: str | None = None, *, approve: bool | None = None, on_event: Listener | None = None
@@ -174,9 +175,7 @@ class Agent:
         message = None if message is None else checked_message(message)
         with self.holding(run_id, on_event) as run:
             message = _answer(run, message, approve)
-            return await carry_out(
-                run, self._setup_with_handoffs(), RunResumed(message=message, settings=self.settings)
-            )
+            return await carry_out(run, self.setup_under(None), RunResumed(message=message, settings=self.settings))
 
     async def stream(self, task: str, *, id: str | None = None) -> AsyncIterator[Event]:
         """Yield the run's events as they happen, then raise as `run` would. Leaving early cancels the run."""
@@ -201,11 +200,7 @@ class Agent:
         """A tool that runs this agent with a fresh context, under its caller's budget, hooks and sandbox."""
 
         async def run_agent(run: Run, call: Call, task: str) -> str:
-            if self.workspace and run.workspace is None:
-                raise ToolError("This subagent works on files, so the agent that calls it needs a workspace too.")
-            setup = self._setup_with_handoffs()
-            setup = replace(setup, layers=inheriting(setup.layers, run.setup.layers))
-            return await run_child(run, call, setup, task, read_only=read_only)
+            return await run_child(run, call, self.setup_under(run), task, read_only=read_only)
 
         if not (name or self.setup.name):
             raise UsageError("An agent needs a name= before it can be another's tool.")
@@ -213,23 +208,38 @@ class Agent:
         tool = Tool.from_function(run_agent, name=name or self.setup.name, read_only=read_only)
         return replace(tool, resumable=True, obeys_read_only=True)
 
+    def at(self, workspace: Path, project: Path, sandbox: Sandbox) -> Self:
+        """The same agent, in a copy of its project."""
+        moved = copy.copy(self)
+        moved.workspace, moved.project, moved.sandbox = workspace, project, sandbox
+        return moved
+
     @contextmanager
     def holding(self, run_id: str, listener: Listener | None = None) -> Iterator[Run]:
         """Be the run's one writer, with its workspace open."""
-        if isinstance(self.setup.model, models.Adapter):
-            self.setup.model.check()
-        with ExitStack() as held:
-            run = Run(run_id, self.journal, held.enter_context(self.journal.claim(run_id)), listener)
-            run.setup, run.person = self.setup, self.person
-            if run.summary.workspace not in (None, str(self.workspace)):
-                raise UsageError(f"The run {run_id} belongs to the workspace {run.summary.workspace}.")
-            if self.workspace:
-                workspace = held.enter_context(open_workspace(self.workspace, self.project, self.sandbox, run_id))
-                run.workspace = workspace
+        with self.journal.claim(run_id) as owner, self.equipping(Run(run_id, self.journal, owner, listener)) as run:
             yield run
 
-    def _setup_with_handoffs(self) -> Setup:
-        return replace(self.setup, layers=(Handoffs(self), *self.setup.layers)) if self.handoffs else self.setup
+    @contextmanager
+    def equipping(self, run: Run) -> Iterator[Run]:
+        if isinstance(self.setup.model, models.Adapter):
+            self.setup.model.check()
+        if run.summary.workspace not in (None, str(self.workspace)):
+            raise UsageError(f"The run {run.id} belongs to the workspace {run.summary.workspace}.")
+        run.setup, run.person = self.setup, self.person
+        with ExitStack() as held:
+            if self.workspace:
+                run.workspace = held.enter_context(open_workspace(self.workspace, self.project, self.sandbox, run.id))
+            yield run
+
+    def setup_under(self, parent: Run | None) -> Setup:
+        """What a run of this agent works with: its handoffs too, and the checks of the run that starts it, if any."""
+        layers = (Handoffs(self), *self.setup.layers) if self.handoffs else self.setup.layers
+        if parent and self.workspace and parent.workspace is None:
+            raise UsageError(
+                "This agent works on files, so the agent or workflow that starts it needs a workspace too."
+            )
+        return replace(self.setup, layers=inheriting(layers, parent.setup.layers) if parent else layers)
 
 
 def _answer(run: Run, message: str | None, approve: bool | None) -> str | None:

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from sprag.core.files import Change, Entry
+from sprag.core.files import Change, Contents, Entry
 from sprag.workspace.boundary import is_secret
-from sprag.workspace.checkpoints import objects_of
 
 _LARGEST_SHOWN = 1_000_000
 _FILES_AT_ONCE = 50
@@ -22,13 +21,11 @@ class FileDiff:
     diff: str
 
 
-def diffs(workspace: Path, changes: Sequence[Change]) -> Iterator[FileDiff]:
+def diffs(store: Contents, changes: Sequence[Change]) -> Iterator[FileDiff]:
     shown = [change for change in changes if not (change.of_a_folder and change.reversible)]
     for start in range(0, len(shown), _FILES_AT_ONCE):
         batch = shown[start : start + _FILES_AT_ONCE]
-        contents = iter(
-            objects_of(workspace).contents([side for change in batch for side in (change.before, change.after)])
-        )
+        contents = iter(store.contents([side for change in batch for side in (change.before, change.after)]))
         for change in batch:
             status: Literal["added", "deleted", "modified"]
             status = "added" if change.before is None else "deleted" if change.after is None else "modified"

@@ -4,10 +4,12 @@ import os
 from datetime import datetime
 from pathlib import Path
 
+from sprag.carrying import Carried
 from sprag.core import state
 from sprag.core.errors import RunBusy
 from sprag.core.history import Summary
 from sprag.core.protocols import Journal
+from sprag.journal import SqlJournal
 from sprag.workspace.checkpoints import forget_runs
 
 
@@ -17,7 +19,7 @@ def old_runs(journal: Journal, before: datetime) -> list[Summary]:
     return [run for run in found if run.status not in ("running", "queued", "waiting")]
 
 
-def prune(journal: Journal, runs: list[Summary], *, transcripts: bool) -> list[str]:
+def prune(journal: SqlJournal, runs: list[Summary], *, transcripts: bool) -> list[str]:
     """Delete the checkpoints and offloaded output of these runs, and with `transcripts` their events.
 
     Return what had to be left, and why.
@@ -26,6 +28,7 @@ def prune(journal: Journal, runs: list[Summary], *, transcripts: bool) -> list[s
     for run in runs:
         by_workspace.setdefault(run.workspace, []).append(run)
     left = []
+    carried = set().union(*(Carried(journal, run.id).blobs() for run in runs if run.queue))
     for workspace, group in by_workspace.items():
         try:
             if workspace:
@@ -34,12 +37,19 @@ def prune(journal: Journal, runs: list[Summary], *, transcripts: bool) -> list[s
                 _forget(journal, run, transcripts)
         except RunBusy as error:
             left.append(str(error))
+    if carried:
+        old = {run.id for run in runs}
+        others = [run for run in journal.runs(limit=1_000_000_000) if run.queue and run.id not in old]
+        journal.keep_only(set().union(*(Carried(journal, run.id).blobs() for run in others)), sorted(carried))
     return left
 
 
 def _forget(journal: Journal, run: Summary, transcript: bool) -> None:
     with journal.claim(run.id):
-        for folder in (state.run_folder(run.id), state.home() / "scratch" / state.key(run.id)):
+        for folder in (
+            state.run_folder(run.id),
+            *(state.home() / kind / state.key(run.id) for kind in ("scratch", "copies")),
+        ):
             state.remove_folder(folder)
         if transcript:
             journal.delete(run.id)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from sprag.core import state
 from sprag.core.errors import SpragError, UsageError
 from sprag.core.events import Event, FilesChanged, Undone
 from sprag.core.files import Change, merged
@@ -67,6 +68,10 @@ def visit(journal: Journal, summary: Summary) -> Iterator[Run]:
     """Hold a run and its workspace, without continuing it."""
     if summary.parent:
         raise UsageError(f"{summary.id} is a subagent's run. Its changes belong to the run {summary.parent}.")
+    if summary.queue and summary.workspace and Path(summary.workspace).is_relative_to(state.home() / "copies"):
+        raise UsageError(
+            f"The run {summary.id} worked in a copy. Its changes reach your files only if they are applied."
+        )
     if summary.workspace is None or not Path(summary.workspace).is_dir():
         raise UsageError(
             f"The run {summary.id} has no workspace, or it is gone. A --branch run's work is on its branch."

@@ -8,7 +8,7 @@ import sys
 import tempfile
 
 import pytest
-from support import processes_with, unique_seconds, wait_until
+from support import needed, processes_with, unique_seconds, wait_until
 from support.server import Turn, use
 
 
@@ -37,8 +37,7 @@ class Terminal:
 
 @pytest.fixture
 def terminal(server, monkeypatch):
-    if not shutil.which("tmux"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("tmux is not installed")
+    needed(shutil.which("tmux"), "tmux is not installed")
     monkeypatch.setenv("SPRAG_MODEL", "openai:gpt-6.2-sol")
     with tempfile.TemporaryDirectory() as folder:
         terminal = Terminal(f"{folder}/s")

@@ -1,47 +1,18 @@
 """After a crash at any moment, a run goes on and repeats no effect."""
 
 import asyncio
-import itertools
 import json
 import os
 import signal
 
 import pytest
 from support import processes_with, tree, unique_seconds, wait_until
+from support.crashing import Crash, CrashingJournal, crashes
 from support.server import Turn, use
 
 from sprag import Agent, Hook, tool, undo
 from sprag.core.messages import Reply
-from sprag.journal import SqliteJournal
 from sprag.testing import ScriptedModel, call
-
-
-class Crash(BaseException):
-    pass
-
-
-class CrashingJournal(SqliteJournal):
-    """Dies at its nth append, just before or just after the write, and stays dead."""
-
-    def __init__(self, path, appends, after):
-        super().__init__(path)
-        self.left, self.after = appends, after
-
-    def append(self, *args, **options):
-        self.left -= 1
-        if self.left > 0 or (self.left == 0 and self.after):
-            super().append(*args, **options)
-        if self.left <= 0:
-            raise Crash
-
-
-def crashes(tmp_path, attempt):
-    """Call `attempt(journal, reopened)` with a crash at each event in turn, until a run gets through."""
-    for point in itertools.count():
-        path = tmp_path / f"{point}.db"
-        if not attempt(CrashingJournal(path, point // 2 + 1, after=point % 2), SqliteJournal(path)):
-            break
-    return point // 2
 
 
 def test_a_crash_at_every_event_in_turn_repeats_no_effect(tmp_path, server):

@@ -1,36 +1,11 @@
 import sqlite3
 import stat
-import subprocess
-import sys
 
 import pytest
 
-from sprag import Agent, Run, RunBusy, UsageError, events
+from sprag import Agent, UsageError, events
 from sprag.journal import SqliteJournal
 from sprag.testing import ScriptedModel
-
-TWENTY_RUNS = """
-from sprag import Agent
-from sprag.testing import ScriptedModel
-for _ in range(20):
-    Agent(ScriptedModel("Done.")).run_sync("Go.")
-"""
-
-
-def test_ten_processes_share_a_new_store():
-    processes = [subprocess.Popen([sys.executable, "-c", TWENTY_RUNS]) for _ in range(10)]
-    assert [process.wait() for process in processes] == [0] * 10
-    assert [run.status for run in SqliteJournal().runs(limit=1000)] == ["completed"] * 200
-
-
-def test_a_stale_owner_cannot_append():
-    journal = SqliteJournal()
-    with journal.claim("r") as owner:
-        stale = Run("r", journal, owner)
-        stale.record(events.RunStarted(task="Go."))
-    with journal.claim("r"), pytest.raises(RunBusy, match="taken it over"):
-        stale.record(events.Notice(text="Late."))
-    assert len(list(journal.read("r"))) == 1
 
 
 def test_only_the_user_can_read_what_is_stored(tmp_path):

@@ -2,8 +2,17 @@ import os
 import time
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 KEY = "sk-test-0123456789abcdef0123456789"
+
+
+def needed(found, why_not):
+    """Skip the test for want of a program, except in CI, where that is a failure."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(why_not)
+    return found
 
 
 def wait_until(condition, seconds=60):
@@ -47,3 +56,8 @@ def tree(folder):
         for path in folder.rglob("*")
         if ".git" not in path.parts and (path.is_symlink() or path.is_file())
     }
+
+
+def picture(page, name):
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.screenshot(path=f"{folder}/{name}.png")

@@ -151,3 +151,14 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"%x\r\n%b\r\n%b" % (len(data), data, b"" if self.close_connection else b"0\r\n\r\n"))
         if turn.fault == "silence":
             self.server.closing.wait(30)
+
+
+def by_position(script):
+    """For many runs at once, over the Responses protocol: `script(task)` lists a run's replies."""
+
+    def step(body):
+        steps = script(body["input"][0]["content"])
+        made = sum(item.get("type") == "function_call" for item in body["input"])
+        return steps[min(made, len(steps) - 1)]
+
+    return step

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from sprag.cli import changing, learning, looking, measuring, options, running, setting_up
+from sprag.cli import changing, learning, looking, measuring, options, running, serving, setting_up
 
 
 class _Commands(click.Group):
@@ -55,7 +55,7 @@ def cli(context: click.Context, /, workspace: str | None, run_name: str | None, 
         raise click.UsageError(f"Put the options after `{context.invoked_subcommand}`.")
 
 
-for module in (running, looking, changing, learning, measuring, setting_up):
+for module in (running, looking, changing, learning, measuring, serving, setting_up):
     for command in module.COMMANDS:
         cli.add_command(command)
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -22,20 +21,21 @@ def diff(run_name: str, since: int, as_json: bool) -> None:
     """Print what a run has changed, less what has been undone."""
     import asyncio
 
+    from sprag.carrying import contents_of
     from sprag.cli.session import find_run
     from sprag.core.files import merged
     from sprag.core.text import valid
     from sprag.core.watching import settle
     from sprag.diffs import diffs
-    from sprag.journal import SqliteJournal
+    from sprag.journal import open_journal
     from sprag.undo import Ledger, visit
 
-    journal = SqliteJournal()
+    journal = open_journal()
     found = find_run(journal, run_name)
-    if found.status == "interrupted":
+    if found.status == "interrupted" and not found.queue:
         with visit(journal, found) as run:
             asyncio.run(settle(run))
-    files = list(diffs(Path(found.workspace or "."), merged(Ledger.read(journal, found.id).since(since))))
+    files = list(diffs(contents_of(journal, found), merged(Ledger.read(journal, found.id).since(since))))
     if as_json:
         print_json({"files": [{"path": file.path, "status": file.status, "diff": valid(file.diff)} for file in files]})
     elif not files:
@@ -65,9 +65,9 @@ def undo(run_name: str, step: int, keep: tuple[str, ...], redo: bool, as_json: b
 
     from sprag import undo
     from sprag.cli.session import find_run
-    from sprag.journal import SqliteJournal
+    from sprag.journal import open_journal
 
-    journal = SqliteJournal()
+    journal = open_journal()
     found = find_run(journal, run_name)
     if step > found.steps or (redo and (step or keep)):
         raise click.UsageError("--redo takes no --to or --keep." if redo else f"The run has only {found.steps} steps.")
@@ -100,11 +100,11 @@ def prune(days: float, transcripts: bool, yes: bool, as_json: bool) -> None:
     """Delete the checkpoints and offloaded output of old runs, in every project. They can then not be undone."""
     from datetime import UTC, datetime, timedelta
 
-    from sprag.journal import SqliteJournal
+    from sprag.journal import open_journal
     from sprag.prune import disk_use, old_runs, prune
     from sprag.ratchet.records import trial_journal
 
-    journal = SqliteJournal()
+    journal = open_journal()
     runs = old_runs(journal, datetime.now(UTC) - timedelta(days=days))
     if runs:
         confirm(f"Prune {len(runs)} runs{', transcripts included' * transcripts}?", yes=yes)

@@ -22,13 +22,15 @@ from sprag.core.events import ModelCalled, RunResumed, RunStarted
 from sprag.core.files import merged
 from sprag.core.history import Summary
 from sprag.core.layer import stack
+from sprag.core.protocols import Journal
 from sprag.core.runner import checked_id
 from sprag.core.steps import call_model
 from sprag.diffs import diffs
-from sprag.journal import SqliteJournal
+from sprag.journal import open_journal
 from sprag.layers.compaction import Compaction
 from sprag.project import Options, Project, Stored
 from sprag.ratchet.learn import Proposal
+from sprag.workspace.checkpoints import objects_of
 
 _KEYS = "Enter sends. Alt-Enter, Ctrl-J or a final \\ starts a new line. Ctrl-C interrupts a step. Ctrl-D leaves."
 
@@ -36,7 +38,7 @@ _KEYS = "Enter sends. Alt-Enter, Ctrl-J or a final \\ starts a new line. Ctrl-C 
 def converse(workspace: str | None, run_name: str | None, overrides: dict[str, Any]) -> None:
     if not can_prompt():
         raise click.UsageError('A conversation needs a terminal. For one task, use: sprag run "TASK"')
-    journal = SqliteJournal()
+    journal = open_journal()
     found = find_run(journal, run_name) if run_name else None
     options = Options(**overrides)
     stored = Stored.of(journal, found, options) if found else Stored(Project.find(workspace), options)
@@ -49,7 +51,7 @@ def converse(workspace: str | None, run_name: str | None, overrides: dict[str, A
 class Conversation:
     """A method named `do_NAME` is the command `/NAME`, and its docstring is its help."""
 
-    def __init__(self, stored: Stored, journal: SqliteJournal, id: str, runner: asyncio.Runner) -> None:
+    def __init__(self, stored: Stored, journal: Journal, id: str, runner: asyncio.Runner) -> None:
         self.stored = stored
         self.journal = journal
         self.id = id
@@ -132,7 +134,9 @@ class Conversation:
     def do_diff(self, _: str) -> None:
         """Show all that this conversation has changed."""
         changes = merged(undo.Ledger.read(self.journal, self.id).since(0))
-        show_diff("".join(file.diff for file in diffs(self.stored.project.workspace, changes)) or "No changes.")
+        show_diff(
+            "".join(file.diff for file in diffs(objects_of(self.stored.project.workspace), changes)) or "No changes."
+        )
 
     def do_cost(self, _: str) -> None:
         """Show the steps, tokens and cost so far."""

@@ -48,7 +48,7 @@ def learn(
     """Turn a run's mistake into a line of AGENTS.md, a guard and a case."""
     from sprag.cli.lessons import teach
     from sprag.cli.session import find_run
-    from sprag.journal import SqliteJournal
+    from sprag.journal import open_journal
     from sprag.ratchet.learn import Proposal
 
     values = {key: value for key in _GUARD_KEYS if (value := given.pop(key))}
@@ -58,7 +58,7 @@ def learn(
     }
     if case_only and (guard or given["rule"]):
         raise click.UsageError("--case-only takes no rule or guard.")
-    journal = SqliteJournal()
+    journal = open_journal()
     run = find_run(journal, run_name)
     if case_only and not given["id"]:
         given["id"] = f"run-{run.id}".replace(".", "-").replace(":", "-").replace("@", "-")[:64]
@@ -105,14 +105,14 @@ def check(junit: str | None, strict: bool, as_json: bool) -> None:
 def backtest(rule: str | None, as_json: bool) -> None:
     """Show where the guards would have fired in this project's past runs."""
     from sprag.cli.lessons import show_backtest
-    from sprag.journal import SqliteJournal
+    from sprag.journal import open_journal
     from sprag.project import Project
     from sprag.ratchet.backtest import backtest
     from sprag.ratchet.overview import find_rule
 
     project = Project.find()
     rules = [find_rule(project, rule)] if rule else project.rules
-    found = backtest(SqliteJournal(), project, [each.guard for each in rules if each.guard])
+    found = backtest(open_journal(), project, [each.guard for each in rules if each.guard])
     if as_json:
         print_json(found)
     else:
@@ -126,11 +126,11 @@ def rules(context: click.Context, /, as_json: bool) -> None:
     """List the rules, each with its incident, firings, cost and verdicts."""
     if context.invoked_subcommand:
         return
-    from sprag.journal import SqliteJournal
+    from sprag.journal import open_journal
     from sprag.project import Project
     from sprag.ratchet.overview import standings
 
-    found = standings(SqliteJournal(), Project.find())
+    found = standings(open_journal(), Project.find())
     if as_json:
         print_json({"rules": found})
         return
@@ -165,11 +165,11 @@ def retire(id: str, guard: bool) -> None:
 @options.as_json
 def import_(path: Path | None, as_json: bool) -> None:
     """Read Claude Code's transcripts into this project's runs. Default: its transcripts of this project."""
-    from sprag.journal import SqliteJournal
+    from sprag.journal import open_journal
     from sprag.project import Project
     from sprag.ratchet.importer import import_transcript, transcripts
 
-    journal, root = SqliteJournal(), Project.find().root
+    journal, root = open_journal(), Project.find().root
     found = [import_transcript(journal, root, file) for file in transcripts(path, root)]
     if as_json:
         print_json({"transcripts": found})

@@ -12,6 +12,7 @@ from sprag.cli.progress import Progress
 from sprag.cli.terminal import inert, show_diff
 from sprag.core import events
 from sprag.diffs import diffs
+from sprag.workspace.checkpoints import objects_of
 
 _MOST_DIFF_LINES = 40
 _MOST_DIFFS = 5
@@ -77,7 +78,7 @@ class LiveProgress(Progress):
         self.end_stream()
         taken_back = event.cause in ("rollback", "guard")
         files = [change for change in event.changes if not change.of_a_folder]
-        for file in diffs(self.workspace, files[:_MOST_DIFFS]):
+        for file in diffs(objects_of(self.workspace), files[:_MOST_DIFFS]):
             lines = file.diff.splitlines()
             body = lines[next((index for index, line in enumerate(lines) if line.startswith("@@")), 1) :]
             self.line(f"  {file.status} {file.path}{' (taken back)' * taken_back}", bold=True)

@@ -15,10 +15,10 @@ from sprag.cli.terminal import one_line, print_json, say
 def runs(everywhere: bool, limit: int, as_json: bool) -> None:
     """List this project's runs, the latest first. Outside a project with runs, list all."""
     from sprag.cli.progress import dollars
-    from sprag.journal import SqliteJournal
+    from sprag.journal import open_journal
     from sprag.project import Project
 
-    journal = SqliteJournal()
+    journal = open_journal()
     own = [] if everywhere else journal.runs(project=str(Project.find().root), limit=limit)
     found = own or journal.runs(limit=limit)
     if as_json:
@@ -44,11 +44,11 @@ def show(run_name: str, as_json: bool) -> None:
 
     from sprag.cli.progress import Progress, closing_line
     from sprag.cli.session import find_run
-    from sprag.journal import SqliteJournal
+    from sprag.journal import open_journal
     from sprag.ratchet.records import trial_journal
 
     journal = (
-        trial_journal() if run_name.startswith("trial-") and not SqliteJournal().summary(run_name) else SqliteJournal()
+        trial_journal() if run_name.startswith("trial-") and not open_journal().summary(run_name) else open_journal()
     )
     run = find_run(journal, run_name)
     if as_json:

@@ -62,7 +62,7 @@ def ablate(
     import asyncio
 
     from sprag.core.errors import UsageError
-    from sprag.journal import SqliteJournal
+    from sprag.journal import open_journal
     from sprag.project import Project
     from sprag.ratchet.ablate import Ablator
     from sprag.ratchet.overview import find_rule
@@ -74,7 +74,7 @@ def ablate(
         raise UsageError("There are no rules to ablate. `sprag learn` makes one.")
     live, purse = trial_model(project, model), Purse(max_cost or project.settings.limits.max_cost)
     jobs = jobs or (1 if live.name.startswith("ollama:") else 4)
-    ablator = Ablator(project, SqliteJournal(), Runner(trial_journal(), purse), jobs=jobs, show=_progress, **how)
+    ablator = Ablator(project, open_journal(), Runner(trial_journal(), purse), jobs=jobs, show=_progress, **how)
     length = "each a whole run" if ablator.from_start else f"of at most {ablator.steps} steps"
     _announce(
         (ablator.estimate(rule, live) for rule in rules),

@@ -47,7 +47,7 @@ class Progress:
         self.depth = 0
 
     def __call__(self, event: events.Event) -> None:
-        self.depth = event.run.count("/")
+        self.depth = event.run.count("~")
         match event:
             case events.TextDelta() if not self.depth:
                 self.stream(event.text)

@@ -20,12 +20,12 @@ def run(task: str, workspace: str | None, run_id: str | None, as_json: bool, **o
     """Do one task. With `-` as the task, read it from stdin."""
     from sprag.cli.session import attend, working
     from sprag.core.runner import checked_id, checked_message
-    from sprag.journal import SqliteJournal
+    from sprag.journal import open_journal
     from sprag.project import Options, Project, Stored
 
     task = checked_message(sys.stdin.buffer.read().decode("utf-8-sig", "replace") if task == "-" else task)
     id = checked_id(run_id)
-    with working(Stored(Project.find(workspace), Options(**overrides)), id, SqliteJournal()) as agent:
+    with working(Stored(Project.find(workspace), Options(**overrides)), id, open_journal()) as agent:
         sys.exit(attend(agent, id, lambda listen: agent.run(task, id=id, on_event=listen), as_json=as_json))
 
 
@@ -39,12 +39,12 @@ def run(task: str, workspace: str | None, run_id: str | None, as_json: bool, **o
 def resume(run_name: str, message: str | None, approve: bool, deny: bool, as_json: bool, **overrides: Any) -> None:
     """Continue a run, with its stored settings. RUN is an id, the start of one, or `last`."""
     from sprag.cli.session import attend, find_run, working
-    from sprag.journal import SqliteJournal
+    from sprag.journal import open_journal
     from sprag.project import Options, Stored
 
     if approve and deny:
         raise click.UsageError("Give either --approve or --deny.")
-    journal = SqliteJournal()
+    journal = open_journal()
     found = find_run(journal, run_name)
     with working(Stored.of(journal, found, Options(**overrides)), found.id, journal) as agent:
         resuming = partial(agent.resume, found.id, message, approve=approve if approve or deny else None)

@@ -10,7 +10,7 @@ from sprag.cli.session import attend, introduce
 from sprag.cli.terminal import say
 from sprag.core.protocols import Model
 from sprag.core.runner import checked_id
-from sprag.journal import SqliteJournal
+from sprag.journal import open_journal
 from sprag.project import Options, Project, load_agent
 from sprag.ratchet.ablate import Ablator
 from sprag.ratchet.learn import Proposal
@@ -42,7 +42,7 @@ def tell(name: str | None) -> int:
     codes = [_run(demo.scratch_project(demo.FIZZBUZZ), demo.TASK, None, demo.fixing_model())[0]]
 
     _heading("2. The agent makes a mistake that no test catches")
-    project, journal = demo.scratch_project(demo.ROUTING), SqliteJournal()
+    project, journal = demo.scratch_project(demo.ROUTING), open_journal()
     code, id = _run(project, demo.ROUTING_TASK, None, demo.old_model())
     run = journal.summary(id)
     assert run

@@ -1,16 +1,17 @@
 """A run started by a call of another run. It has a fresh context, and its parent's workspace, limits and checks."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from pydantic_core import to_json
 
-from sprag.core.errors import BudgetSpent, ModelError, RunBusy, RunError, RunWaiting, ToolError
-from sprag.core.events import RunStarted
+from sprag.core.errors import BudgetSpent, ModelError, RunBusy, RunError, RunPaused, RunWaiting, ToolError
+from sprag.core.events import ChildEnded, ChildStarted, Event, RunStarted
+from sprag.core.history import View
 from sprag.core.layer import Layer, Setup
 from sprag.core.messages import Call
 from sprag.core.run import Run
-from sprag.core.runner import carry_out
-from sprag.core.text import clean
+from sprag.core.runner import carry_out, checked_message
 
 MAX_DEPTH = 2
 
@@ -21,33 +22,63 @@ def inheriting(own: Sequence[Layer], parents: Sequence[Layer]) -> tuple[Layer, .
     return (*(layer for layer in own if layer not in passed_on), *passed_on)
 
 
-async def run_child(parent: Run, call: Call, setup: Setup, task: str, *, read_only: bool) -> str:
-    """The child's id comes from the call, so making the call again after a crash resumes the child."""
-    if len(parent.lineage) > MAX_DEPTH:
-        raise ToolError("Subagents can't be nested any deeper. Do this yourself.")
-    if not task.strip():
-        raise ToolError("The task is empty.")
-    id = parent.place(call)
-    with parent.journal.claim(id) as owner:
+async def start_child(
+    parent: Run, name: str, setup: Setup, task: str, *, read_only: bool, call: Call | None = None
+) -> Any:
+    """The child's id comes from its name, so starting it again after a crash resumes it, or gives its result."""
+    id = f"{parent.id}~{name}"
+    # Whoever holds the parent holds its children, even those that a frozen worker has not let go of.
+    with parent.journal.claim(id, force=True) as owner:
         child = Run(id, parent.journal, owner, parent.listener, parent)
         child.read_only = read_only or parent.read_only
+        ended = parent.view(_Children).status
+        if ended.get(id) != "completed":
+            parent.record(
+                ChildStarted(
+                    child=id, name=call.name if call else name, task=task[:300], call_id=call.id if call else None
+                )
+            )
+        where = parent.summary
         opening = RunStarted(
-            task=clean(task), project=parent.summary.project, workspace=parent.summary.workspace, parent=parent.id
+            task=checked_message(task), project=where.project, workspace=where.workspace, parent=parent.id
         )
         try:
-            output = (await carry_out(child, setup, opening)).output
-        except RunError as error:
-            if not _halts_the_parent(error, child):
-                raise ToolError(f"The subagent did not finish, and its work may be partial. {error}") from None
-            error.run_id = parent.id
-            raise
+            return (await carry_out(child, setup, opening)).output
+        finally:
+            if ended.get(id) != child.summary.status:
+                parent.record(ChildEnded(child=id, status=child.summary.status))
+
+
+class _Children(View):
+    sees = (ChildStarted, ChildEnded)
+
+    def __init__(self) -> None:
+        self.status: dict[str, str] = {}
+
+    def apply(self, event: Event) -> None:
+        if isinstance(event, ChildStarted | ChildEnded):
+            self.status[event.child] = event.status if isinstance(event, ChildEnded) else "running"
+
+
+async def run_child(parent: Run, call: Call, setup: Setup, task: str, *, read_only: bool) -> str:
+    """A child as a tool: its failure is an error result, unless it is one that halts the parent too."""
+    if len(parent.lineage) > MAX_DEPTH:
+        raise ToolError("Subagents can't be nested any deeper. Do this yourself.")
+    place = parent.place(call)
+    try:
+        output = await start_child(parent, place.rpartition("~")[2], setup, task, read_only=read_only, call=call)
+    except RunError as error:
+        if not _halts_the_parent(error, place):
+            raise ToolError(f"The subagent did not finish, and its work may be partial. {error}") from None
+        error.run_id = parent.id
+        raise
     return output if isinstance(output, str) else to_json(output).decode()
 
 
-def _halts_the_parent(error: RunError, child: Run) -> bool:
+def _halts_the_parent(error: RunError, child: str) -> bool:
     """What only a person can resolve halts the whole tree, and resuming the parent resumes the child."""
     if isinstance(error, BudgetSpent):
-        return error.owner != child.id
+        return error.owner != child
     if isinstance(error, ModelError):
         return error.kind in ("transient", "quota", "auth")
-    return isinstance(error, RunWaiting | RunBusy)
+    return isinstance(error, RunWaiting | RunBusy | RunPaused)

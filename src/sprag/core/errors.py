@@ -56,6 +56,12 @@ class RunWaiting(RunError):
     exit_code = 4
 
 
+class RunPaused(RunError):
+    """Its process is stopping, so the run goes back on its queue."""
+
+    status = "queued"
+
+
 class RunBusy(RunError):
     """Another process holds the run, or another run is writing to its workspace."""
 

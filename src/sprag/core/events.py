@@ -56,7 +56,13 @@ class RunStarted(Event):
 class RunResumed(Event):
     type: Literal["run_resumed"] = "run_resumed"
     message: str | None = None
+    order: str | None = None
     settings: dict[str, Any] | None = None
+
+
+class RunQueued(Event):
+    type: Literal["run_queued"] = "run_queued"
+    queue: str
 
 
 class RunEnded(Event):
@@ -192,6 +198,67 @@ class Undone(Event):
     to_step: int = 0
     kept: tuple[str, ...] = ()
     redo: bool = False
+
+
+class ChildStarted(Event):
+    """A subagent, or an agent of a workflow. `call_id` is the call that started it, if one did."""
+
+    type: Literal["child_started"] = "child_started"
+    child: str
+    name: str
+    task: str
+    call_id: str | None = None
+
+
+class ChildEnded(Event):
+    type: Literal["child_ended"] = "child_ended"
+    child: str
+    status: Status
+
+
+class StepStarted(Event):
+    """A named step of a workflow."""
+
+    type: Literal["step_started"] = "step_started"
+    name: str
+
+
+class StepFinished(Event):
+    type: Literal["step_finished"] = "step_finished"
+    name: str
+    output: Any = None
+    error: str = ""
+
+
+class WorkspaceShipped(Event):
+    """A served run starts from these files. `manifest` is the blob that lists them; `folder` is its workspace."""
+
+    type: Literal["workspace_shipped"] = "workspace_shipped"
+    manifest: str
+    folder: str
+    commit: str
+    left_out: tuple[str, ...]
+
+
+class WorkspaceBuilt(Event):
+    type: Literal["workspace_built"] = "workspace_built"
+    workspace: str
+    token: str
+
+
+class OutputKept(Event):
+    """A served run's offloaded output, which is in the journal as well as in the file of that name."""
+
+    type: Literal["output_kept"] = "output_kept"
+    name: str
+    blob: str
+
+
+class Applied(Event):
+    """The changes so far have been made in the original workspace."""
+
+    type: Literal["applied"] = "applied"
+    paths: tuple[str, ...]
 
 
 class Asked(Event):

@@ -80,6 +80,17 @@ class Snapshot:
     commits: tuple[str, ...]
 
 
+class Contents(Protocol):
+    """Where a run's checkpoints can be read."""
+
+    def contents(self, entries: Sequence[Entry | None]) -> list[bytes]: ...
+
+    def require(self, blobs: Sequence[str]) -> None:
+        """Raise unless all of these are there."""
+
+    def listing(self, tree: str) -> dict[str, Entry]: ...
+
+
 class Checkpoints(Protocol):
     """Its methods block, so call them in a thread."""
 

@@ -15,8 +15,10 @@ from sprag.core.events import (
     PrefixStarted,
     Replied,
     RunEnded,
+    RunQueued,
     RunResumed,
     RunStarted,
+    WorkspaceBuilt,
 )
 from sprag.core.messages import Call, Message, Note, Reply, Results, ToolResult, ToolSpec, Usage, without_reasoning
 
@@ -129,6 +131,7 @@ class Summary:
     project: str = ""
     workspace: str | None = None
     parent: str | None = None
+    queue: str = ""
     steps: int = 0
     usage: Usage = field(default_factory=Usage)
     cost: float | None = 0.0
@@ -152,6 +155,10 @@ class Summary:
                 return replace(self, model=event.model)
             case RunResumed():
                 return replace(self, status="running", reason="")
+            case RunQueued():
+                return replace(self, status="queued", reason="", queue=event.queue)
+            case WorkspaceBuilt():
+                return replace(self, workspace=event.workspace)
             case RunEnded():
                 return replace(self, status=event.status, reason=event.reason)
         return self

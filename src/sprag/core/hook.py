@@ -136,7 +136,7 @@ class Hook:
 
     async def _command(self, run: Run, event: HookEvent, call: Call | None) -> tuple[Outcome, str]:
         assert isinstance(self.run, str)
-        folder = self.folder or run.files.root
+        folder = run.folder(self.folder)
         present = [f"./{name}" for name in event.files if (folder / name).is_file()]
         if event.on == "after_edit" and not present and "$@" in self.run:
             return "passed", ""

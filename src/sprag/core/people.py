@@ -33,18 +33,18 @@ class Questions(View):
         self.pending = event if isinstance(event, Asked) else None
 
 
-async def ask(run: Run, call: Call, kind: Literal["approval", "question"], text: str) -> Answered:
+async def ask(run: Run, call: Call, kind: Literal["approval", "question"], text: str, *, place: str = "") -> Answered:
     """An answer holds for one call, with exactly the arguments that were shown."""
-    top = run.top
+    top, place = run.top, place or run.place(call)
     questions = top.view(Questions)
     input, text = map_strings([call.input, text], top.secrets.scrub)
     async with questions.turn:
         for asked, answered in questions.answered:
-            if (asked.place, asked.input, asked.text) == (run.place(call), input, text):
+            if (asked.place, asked.input, asked.text) == (place, input, text):
                 return answered
         # One question at a time, so that there is no doubt which one an answer is for.
         if questions.pending is None:
-            top.record(Asked(kind=kind, text=text, tool=call.name, input=input, place=run.place(call)))
+            top.record(Asked(kind=kind, text=text, tool=call.name, input=input, place=place))
             answer = await call_function(top.person, questions.pending) if top.person else None
             if answer is not None:
                 top.record(as_event(answer))

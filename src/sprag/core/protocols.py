@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Protocol
 
-from sprag.core.events import Event
+from sprag.core.events import Event, TextDelta
 from sprag.core.files import Checkpoints
 from sprag.core.history import Summary
 from sprag.core.messages import Reply, Request
@@ -36,9 +36,21 @@ class Model(Protocol):
         """The context window in tokens, if it is known."""
 
 
+@dataclass(frozen=True)
+class Order:
+    """Left for whoever holds a run: a message for the model or, with none, an order to cancel."""
+
+    id: str
+    message: str | None
+
+
+# Called, on any thread, with the id of a run that has news. For an order, "!" comes before the id.
+Watcher = Callable[[str, TextDelta | None], None]
+
+
 class Journal(Protocol):
-    def claim(self, run_id: str) -> AbstractContextManager[int]:
-        """Become the run's one writer and get its owner number, or raise `RunBusy`."""
+    def claim(self, run_id: str, *, force: bool = False) -> AbstractContextManager[int]:
+        """Become the run's one writer and get its owner number. Unless forced, raise `RunBusy` if it has one."""
 
     def append(self, event: Event, owner: int, summary: Summary, *, durable: bool) -> None:
         """Raise `RunBusy` if the run has a later owner. A durable event survives a power cut."""
@@ -54,6 +66,13 @@ class Journal(Protocol):
 
     def delete(self, run_id: str) -> None:
         """Forget a run and its children."""
+
+    def store(self, blobs: Mapping[str, bytes]) -> None:
+        """Keep contents under ids that are their hashes, for workers that share no disk."""
+
+    def load(self, ids: Sequence[str]) -> dict[str, bytes]: ...
+
+    def missing(self, ids: Sequence[str]) -> set[str]: ...
 
 
 @dataclass(frozen=True)

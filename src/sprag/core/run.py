@@ -1,7 +1,9 @@
 """A run: the one writer of a list of events, and the views folded from them."""
 
+import os
 from collections.abc import Callable
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from sprag.core.errors import UsageError
@@ -35,6 +37,8 @@ class Run:
         self.secrets: Secrets = parent.secrets if parent else Secrets()
         self.checkpointing: bool = parent.checkpointing if parent else False
         self.read_only = False
+        self.pausing = False
+        self.before_recording: list[Listener] = []
         self.person: Person | None = None
         self.history = History()
         self.summary = Summary(id)
@@ -56,7 +60,11 @@ class Run:
     def place(self, call: Call) -> str:
         """A name for an unanswered call that no other call of any run has, and that a crash doesn't change."""
         ids = [asked.id for asked in self.history.round.calls]
-        return f"{self.id}/{self.history.round.seq}.{ids.index(call.id) + 1}"
+        return f"{self.id}~{self.history.round.seq}.{ids.index(call.id) + 1}"
+
+    def folder(self, path: Path | None) -> Path:
+        """A folder given relative to the workspace, or by default the workspace itself."""
+        return Path(os.path.normpath(self.files.root / (path or "")))
 
     @property
     def files(self) -> Workspace:
@@ -72,6 +80,8 @@ class Run:
             event = event.model_validate(scrubbed)
         event = event.model_copy(update={"run": self.id, "seq": self.seq + 1, "time": datetime.now(UTC)})
         summary = self.summary.after(event)
+        for prepare in self.before_recording:
+            prepare(event)
         self.journal.append(event, self._owner, summary, durable=durable)
         self._fold(event, summary)
         if self.listener:

@@ -6,8 +6,8 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from sprag.core.errors import RunError, RunFailed, UsageError
-from sprag.core.events import RunEnded, RunResumed, RunStarted
+from sprag.core.errors import RunError, RunFailed, RunPaused, UsageError
+from sprag.core.events import RunEnded, RunQueued, RunResumed, RunStarted
 from sprag.core.layer import Setup, stack
 from sprag.core.loop import loop
 from sprag.core.messages import Usage
@@ -75,7 +75,8 @@ async def _recording_the_end(run: Run, setup: Setup) -> Any:
         output = await drive(run, setup)
         stored = run.setup.output.dump_python(output, mode="json", by_alias=True) if run.setup.output else output
     except (asyncio.CancelledError, KeyboardInterrupt):
-        run.record(RunEnded(status="cancelled", reason="The run was interrupted."))
+        paused = RunQueued(queue=run.summary.queue) if run.top.pausing else None
+        run.record(paused or RunEnded(status="cancelled", reason="The run was interrupted."))
         raise
     except RunError as error:
         raise _ended(run, error) from None
@@ -87,7 +88,8 @@ async def _recording_the_end(run: Run, setup: Setup) -> Any:
 
 def _ended(run: Run, error: RunError) -> RunError:
     error.run_id, error.args = run.id, (run.mask(str(error)),)
-    run.record(RunEnded(status=error.status, reason=str(error)))
+    paused = RunQueued(queue=run.summary.queue) if isinstance(error, RunPaused) else None
+    run.record(paused or RunEnded(status=error.status, reason=str(error)))
     return error
 
 

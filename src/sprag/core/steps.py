@@ -44,7 +44,7 @@ async def call_model(run: Run, request: Request) -> Reply:
 
     def show(text: str) -> None:
         if run.listener and text and request.purpose == "step":
-            run.listener(TextDelta(run=run.id, text=text))
+            run.listener(TextDelta(run=run.id, seq=run.seq, text=text))
 
     def account(outcome: Reply | ModelError) -> None:
         event = ModelCalled(

@@ -94,7 +94,7 @@ class Guards(Layer):
         return await (checking_commits(run, call, judged, judge_commit) if commits else judged(run, call))
 
     def _prefix(self, run: Run) -> str:
-        return os.path.relpath(run.files.root, self.folder or run.files.root)
+        return os.path.relpath(run.files.root, run.folder(self.folder))
 
     def _foreseen(self, run: Run, call: Call) -> Effect | None:
         if call.name not in _FILE_TOOLS or run.workspace is None:
@@ -103,7 +103,7 @@ class Guards(Layer):
             run.files.locate(call.input["path"], write=True, approved=True)
         except ToolError:
             return None
-        return foreseen(call.name, call.input, run.files.root, self.folder or run.files.root, reader(run.files.root))
+        return foreseen(call.name, call.input, run.files.root, run.folder(self.folder), reader(run.files.root))
 
     def _recorded(self, run: Run, call: Call, changes: Sequence[Change]) -> Effect | None:
         prefix = self._prefix(run)

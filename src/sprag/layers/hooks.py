@@ -101,7 +101,7 @@ def _as_seen_by(hook: Hook, run: Run, event: HookEvent) -> HookEvent | None:
         return None
     files = list(event.files)
     if hook.folder and run.workspace:
-        files = [os.path.relpath(run.workspace.root / name, hook.folder) for name in files]
+        files = [os.path.relpath(run.workspace.root / name, run.folder(hook.folder)) for name in files]
     if hook.files and event.on != "before_stop":
         files = list(matcher(hook.files).match_files(files))
         if not files:
@@ -122,4 +122,4 @@ def _prepare(run: Run, hook: Hook) -> None:
     names = scripts(hook.run) if hook.protects is None and isinstance(hook.run, str) else hook.protects or ()
     if run.workspace:
         who = f'the hook "{hook.name}" (unless the user sets its `protects`)'
-        protect_scripts(run, who, names, hook.folder or run.workspace.root)
+        protect_scripts(run, who, names, run.folder(hook.folder))

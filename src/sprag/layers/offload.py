@@ -1,11 +1,13 @@
 """Moves a large result to a file, and leaves the model its head, its tail and the way to the rest."""
 
+import hashlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sprag.core import state
 from sprag.core.errors import ToolError
+from sprag.core.events import OutputKept
 from sprag.core.layer import Layer, NextRun, NextTool, Setup
 from sprag.core.messages import Call, ToolResult
 from sprag.core.run import Run
@@ -48,6 +50,10 @@ class Offload(Layer):
         # Named by content, so that the same output gives the same result and going in circles still shows.
         path = _folder(run) / f"{state.key(text)}.txt"
         path.write_bytes(text.encode())
+        if run.top.summary.queue:
+            blob = hashlib.sha256(text.encode()).hexdigest()
+            run.journal.store({blob: text.encode()})
+            run.top.record(OutputKept(name=path.name, blob=blob))
         history = run.history
         can_read_files = run.workspace is not None and "read_file" in run.setup.tools
         if not can_read_files and _READ_OUTPUT.spec not in history.tools:

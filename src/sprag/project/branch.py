@@ -81,7 +81,7 @@ class Branch:
         names = [str(path.relative_to(self.project.root)) for path in self._uncommitted()]
         lent = [name for name in names if _same(self.project.root / name, self.checkout / name)]
         subject = " ".join(task.split())[:70] if status == "completed" else f"Unfinished: {' '.join(task.split())[:58]}"
-        with open_workspace(self.checkout, self.checkout, sandbox, f"{self.run_id}/branch") as workspace:
+        with open_workspace(self.checkout, self.checkout, sandbox, f"{self.run_id}~branch") as workspace:
             args = [f"{subject}\n\nSprag run {self.run_id}: {status}.", self.name, *(lent or [".git"])]
             output = asyncio.run(workspace.run(_COMMIT, timeout=600, args=args))
         if output.exit_code != 0:

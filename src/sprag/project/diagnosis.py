@@ -10,7 +10,7 @@ from typing import Literal
 from sprag.core.errors import ModelError, SpragError
 from sprag.core.messages import Note, Request
 from sprag.core.text import Secrets, clip
-from sprag.journal import SqliteJournal
+from sprag.journal import open_journal
 from sprag.layers.mcp.connection import Connection
 from sprag.project.files import Project
 from sprag.project.loading import Options, connect, sandbox_for
@@ -127,4 +127,4 @@ def _checkpoints(project: Project, options: Options) -> Iterator[Finding]:
 
 
 def _journal(project: Project, options: Options) -> Iterator[Finding]:
-    yield Finding("journal", "ok", str(SqliteJournal().path))
+    yield Finding("journal", "ok", open_journal().location)

@@ -60,7 +60,7 @@ def load_agent(
     settings = project.settings
     options = _filled(options or Options(model=model.name if model else None), settings, model)
     tables = list({table.name: table for table in (*earlier_hooks, *settings.hooks)}.values())
-    hooks = [table.hook(project.hook_folder) for table in tables]
+    hooks = [table.hook(_from_workspace(project, project.hook_folder)) for table in tables]
     layers = default_layers(
         hooks=[hook for hook in hooks if hook.name not in options.without],
         guards=_guards(project, options, watched),
@@ -110,7 +110,7 @@ class Stored:
         if run.parent:
             raise UsageError(f"{run.id} is a subagent's run. Resume {run.parent}, and it goes on too.")
         if not found:
-            raise UsageError(f"A Python program started the run {run.id}, with its own tools. Resume it from there.")
+            raise UsageError(f"A server or a Python program started the run {run.id}. Resume it from there.")
         project = Project(Path(found[-1]["project"]), Path(found[-1]["workspace"]))
         if not project.workspace.is_dir():
             raise UsageError(f"The workspace of the run {run.id}, {project.workspace}, is gone.")
@@ -121,10 +121,19 @@ class Stored:
         return load_agent(self.project, self.options, earlier_hooks=self.hooks, **more)
 
 
+def _from_workspace(project: Project, folder: Path) -> Path:
+    """A relative path still holds when the agent is moved to a copy of the project."""
+    return Path(os.path.relpath(folder, project.moved(project.workspace)))
+
+
 def _guards(project: Project, options: Options, watched: Sequence[Guard]) -> Guards:
     ids = [guard.id for guard in watched]
     active = [rule.guard for rule in project.rules if rule.guard and rule.id not in (*options.without, *ids)]
-    base = project.moved(project.base) if project.workspace.is_relative_to(project.base) else None
+    base = (
+        _from_workspace(project, project.moved(project.base))
+        if project.workspace.is_relative_to(project.base)
+        else None
+    )
     return Guards([*watched, *active], base, ids)
 
 

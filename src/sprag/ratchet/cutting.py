@@ -27,7 +27,6 @@ from sprag.ratchet.deeds import Deed, Record
 from sprag.ratchet.scratch import Checkout, put, scratch_folder
 from sprag.workspace import Sandbox, open_workspace
 from sprag.workspace.boundary import HARNESS_FILES, is_secret
-from sprag.workspace.checkpoints import objects_of
 from sprag.workspace.checkpoints.objects import blob_id
 from sprag.workspace.repository import Repository
 
@@ -163,9 +162,7 @@ class Cutter:
         present = {name for name in present if ".git" not in Path(name).parts}
         wanted = [name for name in self._belonging(entries, present) if _differs(workspace / name, entries[name])]
         too_large = []
-        for name, data in zip(
-            wanted, objects_of(self.record.workspace).contents([entries[name] for name in wanted]), strict=True
-        ):
+        for name, data in zip(wanted, self.record.objects.contents([entries[name] for name in wanted]), strict=True):
             if len(data) > LARGEST_FILE:
                 too_large.append(name)
             else:
@@ -188,7 +185,7 @@ class Cutter:
         if not taken:
             return None
         later = [event for event in taken if deed is None or event.time >= deed.time]
-        entries = objects_of(self.record.workspace).listing((later or taken[-1:])[0].tree)
+        entries = self.record.objects.listing((later or taken[-1:])[0].tree)
         last = (
             []
             if later

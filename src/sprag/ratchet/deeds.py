@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
+from sprag.carrying import Carried, contents_of
 from sprag.core.effects import Effect, FileEffect, Reader, as_text, foreseen, recorded
 from sprag.core.errors import RunFailed
 from sprag.core.events import CheckpointTaken, FilesChanged, ModelCalled, Overwrote, Replied, RunStarted
@@ -16,7 +17,6 @@ from sprag.core.history import Summary
 from sprag.core.messages import Call
 from sprag.core.protocols import Journal
 from sprag.core.restored import not_restored
-from sprag.workspace.checkpoints import objects_of
 from sprag.workspace.repository import Repository
 
 _DEEDS_AT_ONCE = 200
@@ -47,6 +47,7 @@ class Record:
 
     def __post_init__(self) -> None:
         self.workspace = Path(self.summary.workspace or self.base)
+        self.objects = contents_of(self.journal, self.summary)
         self.prefix = self._prefix()
         steps, replies, overwritten = [], [], {}
         children: dict[str | None, None] = {}
@@ -70,11 +71,13 @@ class Record:
         }
         for step, event in sorted(replies, key=lambda reply: reply[0]):
             for number, call in enumerate(event.reply.calls, start=1):
-                changes = changed.get((f"{event.run}/{event.seq}.{number}", call.name))
+                changes = changed.get((f"{event.run}~{event.seq}.{number}", call.name))
                 self.deeds.append(Deed(event.run, event.seq, step, event.time, call, changes, overwritten.get(call.id)))
 
     def _prefix(self) -> str:
         """The workspace's path from the base. A branch run worked in a copy; its settings name the original."""
+        if isinstance(self.objects, Carried):
+            return os.path.relpath(Path(self.summary.project, self.objects.shipped.folder), self.base)
         opening = next(iter(self.journal.read(self.summary.id, only=[RunStarted])), None)
         original = Path((getattr(opening, "settings", None) or {}).get("workspace", self.workspace))
         return os.path.relpath(original, self.base) if original.is_relative_to(self.base) else "."
@@ -93,11 +96,7 @@ class Record:
         for start in range(0, len(self.deeds), _DEEDS_AT_ONCE):
             batch = [(deed, wanted(deed)) for deed in self.deeds[start : start + _DEEDS_AT_ONCE]]
             try:
-                files = iter(
-                    list(
-                        recorded([c for _, own in batch for c in own], objects_of(self.workspace).contents, self.prefix)
-                    )
-                )
+                files = iter(list(recorded([c for _, own in batch for c in own], self.objects.contents, self.prefix)))
             except RunFailed:
                 files = None  # pruned
             for deed, own in batch:
@@ -127,7 +126,7 @@ class Record:
         changes = (change for event in self.checkpoints if isinstance(event, FilesChanged) for change in event.changes)
         first: Entry | None = next((change.before for change in changes if change.path == own), None)
         try:
-            if line in as_text(objects_of(self.workspace).contents([first])[0]).splitlines():
+            if line in as_text(self.objects.contents([first])[0]).splitlines():
                 return True
         except RunFailed:
             pass

@@ -21,9 +21,9 @@ from sprag.ratchet.cases import Case
 from sprag.ratchet.lines import rule_lines
 from sprag.ratchet.scratch import Checkout, build, overlay, put, scratch_folder, workspace_of
 from sprag.workspace import Sandbox
+from sprag.workspace.boundary import DEPENDENCY_FOLDERS
 
 _CARRIED = ("AGENTS.md", "CLAUDE.md", "sprag.toml", ".claude", ".agents")
-_BORROWED = (".venv", "venv", "node_modules")
 
 
 class _WithoutMcp(Project):
@@ -115,7 +115,7 @@ def _furnish(project: Project, root: Path, guard: Guard | None) -> None:
     commands += [(Project(project.root, project.workspace).hook_folder, hook.run) for hook in project.settings.hooks]
     for folder, command in commands:
         for name in scripts(command or ""):
-            if not set(_BORROWED) & set(Path(name).parts):
+            if not set(DEPENDENCY_FOLDERS) & set(Path(name).parts):
                 _carry(project, Path(os.path.normpath(folder / name)), root)
 
 
@@ -141,7 +141,7 @@ def _scrub(root: Path, hidden: Hidden) -> None:
 
 def _borrow(project: Project, root: Path) -> list[Path]:
     """Link the project's installed dependencies in, to be read but not written."""
-    borrowed = [project.root / name for name in _BORROWED if not os.path.lexists(root / name)]
+    borrowed = [project.root / name for name in DEPENDENCY_FOLDERS if not os.path.lexists(root / name)]
     borrowed = [folder for folder in borrowed if folder.is_dir() and not folder.is_symlink()]
     for folder in borrowed:
         (root / folder.name).symlink_to(folder)

@@ -16,6 +16,7 @@ from sprag.workspace.repository import Repository, steering_files_of_nested
 TierName = Literal["auto", "bubblewrap", "landlock", "sandbox-exec", "off"]
 
 HARNESS_FILES = ("sprag.toml", ".sprag", "AGENTS.md", "CLAUDE.md", ".mcp.json", ".claude", ".agents")
+DEPENDENCY_FOLDERS = (".venv", "venv", "node_modules")
 SECRET_GLOBS: tuple[str, ...] = (".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc", ".git-credentials")
 SECRET_GLOBS += tuple(
     f"!{glob}" for word in ("example", "sample", "template", "dist") for glob in (f".env*.{word}", f"{word}.env")

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
 
-from sprag.core.files import Change, Entry
-from sprag.workspace.checkpoints.objects import Objects
+from sprag.core.files import Change, Contents, Entry
 
 _BLOBS_AT_ONCE = 50
 
@@ -34,7 +33,7 @@ def _in_the_way(change: Change, wanted: Mapping[str, Change], now: Mapping[str, 
     return any(entry and not entry.is_folder for entry in above)
 
 
-def restore(root: Path, changes: Sequence[Change], objects: Objects) -> None:
+def restore(root: Path, changes: Sequence[Change], objects: Contents) -> None:
     ordered = sorted(changes, key=lambda change: PurePosixPath(change.name))
     if blobs := [change.after.blob for change in ordered if change.after and change.after.blob]:
         objects.require(blobs)
@@ -71,7 +70,7 @@ def _clear(path: Path, wanted: Entry | None) -> None:
             path.rmdir()
 
 
-def _with_contents(changes: Sequence[Change], objects: Objects) -> Iterator[tuple[Change, bytes]]:
+def _with_contents(changes: Sequence[Change], objects: Contents) -> Iterator[tuple[Change, bytes]]:
     present = [change for change in changes if change.after]
     for start in range(0, len(present), _BLOBS_AT_ONCE):
         batch = present[start : start + _BLOBS_AT_ONCE]

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 
 from sprag.core import state
 from sprag.core.errors import RunBusy
-from sprag.core.files import LARGEST_COPY, Change, Entry, Snapshot
+from sprag.core.files import LARGEST_COPY, Change, Contents, Entry, Snapshot
 from sprag.workspace.checkpoints.objects import Import, Objects, blob_id
 from sprag.workspace.checkpoints.restore import conflicts, restore
 from sprag.workspace.checkpoints.scan import Scanner, Stamp, born_before
@@ -137,10 +137,9 @@ class CheckpointStore:
     def conflicts(self, changes: Sequence[Change]) -> list[str]:
         return conflicts(changes, self._entries)
 
-    def apply(self, changes: Sequence[Change]) -> None:
-        restore(
-            self.root, [change for change in changes if self._entries.get(change.name) != change.after], self.objects
-        )
+    def apply(self, changes: Sequence[Change], source: Contents | None = None) -> None:
+        needed = [change for change in changes if self._entries.get(change.name) != change.after]
+        restore(self.root, needed, source or self.objects)
 
     def contents(self, entries: Sequence[Entry | None]) -> list[bytes]:
         return self.objects.contents(entries)

@@ -1,0 +1,155 @@
+"""A served run's workspace, carried in the journal: as it was when submitted, plus each recorded change.
+
+Any worker can rebuild the workspace from that, and any server can show its diff or apply it.
+"""
+
+import json
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sprag.core.errors import RunFailed, UsageError
+from sprag.core.events import CheckpointTaken, FilesChanged, OutputKept, WorkspaceShipped
+from sprag.core.files import LARGEST_COPY, Contents, Entry
+from sprag.core.history import Summary
+from sprag.core.paths import inside
+from sprag.core.protocols import Journal
+from sprag.core.text import valid
+from sprag.workspace.boundary import HARNESS_FILES, is_secret
+from sprag.workspace.checkpoints import objects_of
+from sprag.workspace.checkpoints.objects import blob_id
+from sprag.workspace.checkpoints.scan import Scanner, Stamp
+from sprag.workspace.repository import Repository
+
+_LARGE = 200_000
+
+
+def contents_of(journal: Journal, run: Summary) -> Contents:
+    shipped = any(journal.read(run.id, only=[WorkspaceShipped]))
+    return Carried(journal, run.id) if shipped else objects_of(Path(run.workspace or "."))
+
+
+@dataclass
+class Shipper:
+    """Puts a project's files in the journal. Equal contents are stored once, and unchanged files aren't read again."""
+
+    journal: Journal
+    root: Path
+    _known: dict[str, tuple[Stamp, Entry]] = field(default_factory=dict)
+
+    def ship(self, workspace: Path) -> WorkspaceShipped:
+        repository = Repository.at(self.root)
+        listed = repository.ask("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+        ignored = {name.rstrip("/") for name in listed.split("\0") if name and Path(name).parts[0] not in HARNESS_FILES}
+        scanner = Scanner(
+            self.root, lambda name, only_if_ignored: not (only_if_ignored or repository.tracks([self.root / name]))
+        )
+        scanner.oversized |= ignored
+        stamps, skipped = scanner.scan({name: stamp for name, (stamp, _) in self._known.items()})
+        if too_much := scanner.oversized - ignored:
+            raise UsageError(f"{self.root} is too large to copy for each run. Move or ignore {min(too_much)}.")
+        left = {
+            name
+            for name, stamp in stamps.items()
+            if name in ignored or stamp[1] > LARGEST_COPY or is_secret(os.path.basename(name))
+        }
+        entries = dict(
+            self._entries({name: stamp for name, stamp in stamps.items() if name not in left and name not in skipped})
+        )
+        manifest = json.dumps({name: [entry.mode, entry.blob] for name, entry in sorted(entries.items())}).encode()
+        self.journal.store({blob_id(manifest): manifest})
+        return WorkspaceShipped(
+            manifest=blob_id(manifest),
+            folder=os.path.relpath(workspace, self.root),
+            commit=next(iter(repository.tips()), ""),
+            left_out=tuple(valid(name) for name in sorted(left | skipped) if os.path.basename(name) != ".git")[:200],
+        )
+
+    def _entries(self, stamps: dict[str, Stamp]) -> Iterator[tuple[str, Entry]]:
+        missing = self.journal.missing([entry.blob for _, entry in self._known.values()])
+        fresh: dict[str, bytes] = {}
+        for name, stamp in stamps.items():
+            seen, entry = self._known.get(name, (None, Entry(stamp[0])))
+            if stat.S_ISDIR(stamp[0]):
+                entry = Entry(stamp[0])
+            elif seen != stamp or entry.blob in missing:
+                path = self.root / name
+                data = os.fsencode(os.readlink(path)) if stat.S_ISLNK(stamp[0]) else path.read_bytes()
+                entry = Entry(stamp[0], blob_id(data))
+                fresh[entry.blob], self._known[name] = data, (stamp, entry)
+                if len(fresh) >= 500 or len(data) > _LARGE:
+                    self._store(fresh)
+            yield name, entry
+        self._store(fresh)
+
+    def _store(self, blobs: dict[str, bytes]) -> None:
+        self.journal.store({id: blobs[id] for id in self.journal.missing(list(blobs))})
+        blobs.clear()
+
+
+def can_carry(name: str, entry: Entry | None) -> bool:
+    return entry is None or not (entry.skipped or is_secret(os.path.basename(name)))
+
+
+@dataclass(frozen=True)
+class Carried:
+    journal: Journal
+    run_id: str
+
+    @property
+    def shipped(self) -> WorkspaceShipped:
+        [event] = self.journal.read(self.run_id, only=[WorkspaceShipped])
+        assert isinstance(event, WorkspaceShipped)
+        return event
+
+    def contents(self, entries: Sequence[Entry | None]) -> list[bytes]:
+        """Secret files are never carried, and read as empty."""
+        found = self.journal.load([entry.blob for entry in entries if entry and entry.blob])
+        return [found.get(entry.blob, b"") if entry else b"" for entry in entries]
+
+    def require(self, blobs: Sequence[str]) -> None:
+        if self.journal.missing(blobs):
+            raise RunFailed(f"The files of the run {self.run_id} are no longer in the journal. Nothing was changed.")
+
+    def project(self, until: str | None = None) -> dict[str, Entry]:
+        """The whole copy, as it stands or as it was at the checkpoint whose tree is `until`."""
+        shipped = self.shipped
+        self.require([shipped.manifest])
+        [manifest] = self.contents([Entry(0, shipped.manifest)])
+        entries = {name: Entry(*fields) for name, fields in json.loads(manifest).items()}
+        for event in self.journal.read(self.run_id, only=[CheckpointTaken, FilesChanged]):
+            if isinstance(event, CheckpointTaken) and event.tree == until:
+                break
+            for change in event.changes if isinstance(event, FilesChanged) else ():
+                name = os.path.normpath(os.path.join(shipped.folder, change.name))
+                entries.pop(name, None)
+                entries |= {name: change.after} if change.after else {}
+        return entries
+
+    def listing(self, tree: str) -> dict[str, Entry]:
+        folder = self.shipped.folder
+        within = {
+            name: entry
+            for name, entry in self.project(tree).items()
+            if folder == "." or inside(Path(name), [Path(folder)])
+        }
+        return {os.path.relpath(name, folder): entry for name, entry in within.items() if entry.blob}
+
+    def blobs(self) -> set[str]:
+        """All that the run refers to."""
+        events = self.journal.read(self.run_id, only=[FilesChanged])
+        changes = [change for event in events if isinstance(event, FilesChanged) for change in event.changes]
+        shipments = self.journal.read(self.run_id, only=[WorkspaceShipped])
+        found = self.journal.load([event.manifest for event in shipments if isinstance(event, WorkspaceShipped)])
+        first = [blob for manifest in found.values() for _, blob in json.loads(manifest).values()]
+        outputs = [
+            event.blob for event in self.journal.read(self.run_id, only=[OutputKept]) if isinstance(event, OutputKept)
+        ]
+        return {
+            *found,
+            *first,
+            *outputs,
+            *(side.blob for change in changes for side in (change.before, change.after) if side),
+        }

@@ -1,0 +1,249 @@
+"""What the two stores share: the tables, and every query that reads them."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from datetime import datetime
+from itertools import islice
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from sprag.core.errors import RunBusy, UsageError
+from sprag.core.events import Event, TextDelta, decode
+from sprag.core.history import Summary
+from sprag.core.protocols import Order, Watcher
+
+FORMAT = 1
+# `events` is the truth. `runs` holds each run's owner, and its summary so that listing is quick.
+SCHEMA = """
+CREATE TABLE runs (
+    id {name} PRIMARY KEY, owner INTEGER NOT NULL, lease DOUBLE PRECISION NOT NULL DEFAULT 0,
+    project TEXT, parent TEXT, queue TEXT, status TEXT, words TEXT,
+    started DOUBLE PRECISION, active DOUBLE PRECISION, summary TEXT
+);
+CREATE INDEX runs_by_time ON runs (parent, active);
+CREATE INDEX runs_by_project ON runs (project, parent, active);
+CREATE INDEX runs_by_status ON runs (queue, status);
+CREATE TABLE events (
+    run {name} NOT NULL, seq INTEGER NOT NULL, type TEXT NOT NULL, data TEXT NOT NULL, PRIMARY KEY (run, seq)
+);
+CREATE INDEX events_by_type ON events (run, type, seq);
+CREATE TABLE orders (run {name} NOT NULL, id TEXT NOT NULL, message TEXT, PRIMARY KEY (run, id));
+CREATE TABLE blobs (id TEXT PRIMARY KEY, data {bytes} NOT NULL);
+"""
+PAGE = 500
+_summaries = TypeAdapter(Summary)
+
+
+class SqlJournal(ABC):
+    location: str
+
+    def __init__(self) -> None:
+        self._watchers: list[Watcher] = []
+        self._saved: dict[str, Summary] = {}
+
+    @abstractmethod
+    def claim(self, run_id: str, *, force: bool = False) -> AbstractContextManager[int]: ...
+
+    @abstractmethod
+    def _write(self, event: Event, owner: int, columns: dict[str, Any], durable: bool) -> bool:
+        """Insert the event and set the run's columns, in one transaction, unless the run has another owner."""
+
+    @abstractmethod
+    def _query(self, sql: str, *values: object) -> list[Any]: ...
+
+    @abstractmethod
+    def _is_held(self, run_id: str) -> bool: ...
+
+    def _publish(self, run_id: str, delta: TextDelta | None) -> None:
+        self._wake(run_id, delta)
+
+    def _wake(self, run_id: str, delta: TextDelta | None) -> None:
+        for watcher in self._watchers:
+            watcher(run_id, delta)
+
+    def watch(self, watcher: Watcher) -> Callable[[], None]:
+        self._watchers = [*self._watchers, watcher]
+        return lambda: setattr(self, "_watchers", [other for other in self._watchers if other is not watcher])
+
+    def announce(self, delta: TextDelta) -> None:
+        self._publish(delta.run, delta)
+
+    def append(self, event: Event, owner: int, summary: Summary, *, durable: bool) -> None:
+        columns = {} if summary is self._saved.get(event.run) else _columns(summary, event.time)
+        if not self._write(event, owner, columns, durable):
+            raise busy(event.run, "another process has taken it over")
+        self._saved[event.run] = summary
+
+    def rows(self, run_id: str, *, after: int = 0, only: Sequence[type[Event]] = ()) -> list[tuple[int, str, str]]:
+        types = [kind.type_name() for kind in only if kind is not Event]
+        of_type = f"AND type IN ({_marks(types)})" if types else ""
+        sql = f"SELECT seq, type, data FROM events WHERE run = ? AND seq > ? {of_type} ORDER BY seq LIMIT {PAGE}"
+        return self._query(sql, run_id, after, *types)
+
+    def read(self, run_id: str, *, after: int = 0, only: Sequence[type[Event]] = ()) -> Iterator[Event]:
+        while True:
+            rows = self.rows(run_id, after=after, only=only)
+            yield from (decode(data) for _, _, data in rows)
+            if len(rows) < PAGE:
+                return
+            after = rows[-1][0]
+
+    def summary(self, run_id: str) -> Summary | None:
+        rows = self._query("SELECT summary FROM runs WHERE id = ? AND summary IS NOT NULL", run_id)
+        return self._current(rows[0][0]) if rows else None
+
+    def runs(
+        self,
+        *,
+        project: str | None = None,
+        queue: str | None = None,
+        prefix: str = "",
+        search: str = "",
+        statuses: Sequence[str] = (),
+        before: datetime | None = None,
+        since: datetime | None = None,
+        older_than: Summary | None = None,
+        by_start: bool = False,
+        limit: int = 20,
+    ) -> list[Summary]:
+        scopes = {name: value for name, value in (("project", project), ("queue", queue)) if value is not None}
+        pattern = search.lower().replace("\\", r"\\").replace("%", r"\%").replace("_", r"\_").replace("\0", "")
+        last = older_than and older_than.started and [older_than.started.timestamp(), older_than.id]
+        conditions: dict[str, Any] = {
+            f"({' OR '.join(f'{name} = ?' for name in scopes)})": list(scopes.values()),
+            "id >= ? AND id < ?": prefix and [prefix, prefix + "\x7f"],
+            r"words LIKE ? ESCAPE '\'": search and [f"%{pattern}%"],
+            f"status IN ({_marks(statuses)})": statuses,
+            "active < ?": before and [before.timestamp()],
+            "active >= ?": since and [since.timestamp()],
+            "(started, id) < (?, ?)": last,
+        }
+        used = {sql: values for sql, values in conditions.items() if values}
+        # With a prefix, the index of ids is the one to use.
+        where = " AND ".join(["COALESCE(parent, '') = ''" if prefix else "parent = ''", "summary IS NOT NULL", *used])
+        order = "started DESC, id DESC" if by_start else "active DESC"
+        sql = f"SELECT summary FROM runs WHERE {where} ORDER BY {order} LIMIT ?"
+        return [self._current(text) for (text,) in self._query(sql, *(v for vs in used.values() for v in vs), limit)]
+
+    def counts(self, queue: str) -> dict[str, int]:
+        return dict(self._query("SELECT status, count(*) FROM runs WHERE queue = ? GROUP BY status", queue))
+
+    def queued(self, queue: str) -> int:
+        return int(self._query("SELECT count(*) FROM runs WHERE queue = ? AND status = 'queued'", queue)[0][0])
+
+    def _current(self, text: str) -> Summary:
+        """A run that says it is running, while no process holds it, was killed."""
+        summary = _summaries.validate_json(text)
+        if summary.status != "running" or self._is_held(summary.id):
+            return summary
+        # It may have ended between the two looks.
+        [(text,)] = self._query("SELECT summary FROM runs WHERE id = ?", summary.id) or [(text,)]
+        if (summary := _summaries.validate_json(text)).status != "running":
+            return summary
+        return replace(summary, status="interrupted", reason="Its process ended before the run did.")
+
+    def delete(self, run_id: str) -> None:
+        # A child's id is its parent's, a tilde and more. The run's own row stays for whoever holds it now.
+        family = [run_id, f"{run_id}~", f"{run_id}\x7f"]
+        where = "{0} = ? OR ({0} > ? AND {0} < ?)"
+        self._query(f"UPDATE runs SET summary = NULL, status = NULL, words = NULL WHERE {where.format('id')}", *family)
+        for table in ("events", "orders"):
+            self._query(f"DELETE FROM {table} WHERE {where.format('run')}", *family)
+        self._saved.pop(run_id, None)
+
+    def post(self, run_id: str, order: Order) -> None:
+        self._query("INSERT INTO orders VALUES (?, ?, ?) ON CONFLICT DO NOTHING", run_id, order.id, order.message)
+        self._publish(f"!{run_id}", None)
+
+    def orders(self, run_id: str) -> list[Order]:
+        return [Order(*row) for row in self._query("SELECT id, message FROM orders WHERE run = ? ORDER BY id", run_id)]
+
+    def with_orders(self, queue: str) -> list[str]:
+        return [
+            id
+            for (id,) in self._query(
+                "SELECT DISTINCT run FROM orders JOIN runs ON runs.id = run WHERE queue = ?", queue
+            )
+        ]
+
+    def drop(self, run_id: str, order: Order) -> None:
+        self._query("DELETE FROM orders WHERE run = ? AND id = ?", run_id, order.id)
+
+    def missing(self, ids: Sequence[str]) -> set[str]:
+        return set(ids) - {id for (id,) in self._blob_rows("id", ids)}
+
+    def store(self, blobs: Mapping[str, bytes]) -> None:
+        for batch in _batches(list(blobs), 50):
+            values = [value for id in batch for value in (id, zlib.compress(blobs[id], 1))]
+            self._query(
+                f"INSERT INTO blobs VALUES {', '.join(['(?, ?)'] * len(batch))} ON CONFLICT DO NOTHING", *values
+            )
+
+    def load(self, ids: Sequence[str]) -> dict[str, bytes]:
+        return {id: zlib.decompress(data) for id, data in self._blob_rows("id, data", ids)}
+
+    def keep_only(self, wanted: set[str], among: Sequence[str]) -> None:
+        for batch in _batches([id for id in among if id not in wanted], PAGE):
+            self._query(f"DELETE FROM blobs WHERE id IN ({_marks(batch)})", *batch)
+
+    def _blob_rows(self, columns: str, ids: Sequence[str]) -> Iterator[Any]:
+        for batch in _batches(ids, PAGE):
+            yield from self._query(f"SELECT {columns} FROM blobs WHERE id IN ({_marks(batch)})", *batch)
+
+    def copy_to(self, other: "SqlJournal") -> int:
+        """Copy what the other journal lacks, and count the events. It can be repeated, or resumed after a crash."""
+        copied = 0
+        for batch in _batches([id for (id,) in self._query("SELECT id FROM blobs")], 50):
+            other.store(self.load(sorted(other.missing(batch))))
+        for (id,) in self._query("SELECT id FROM runs WHERE summary IS NOT NULL ORDER BY started"):
+            with self.claim(id), other.claim(id) as owner:
+                copied += self._copy_run(id, other, owner)
+        return copied
+
+    def _copy_run(self, id: str, other: "SqlJournal", owner: int) -> int:
+        summary, theirs, copied = Summary(id), other.read(id), 0
+        for event in self.read(id):
+            summary, there = summary.after(event), next(theirs, None)
+            if there is None:
+                other.append(event, owner, summary, durable=False)
+                copied += 1
+            elif there.model_dump() != event.model_dump():
+                raise UsageError(
+                    f"The run {id} is in both journals and differs at event {event.seq}. It was left as it is."
+                )
+        for order in self.orders(id):
+            other.post(id, order)
+        return copied
+
+
+def busy(run_id: str, why: str) -> RunBusy:
+    error = RunBusy(f"The run {run_id} is busy: {why}.")
+    error.run_id = run_id
+    return error
+
+
+def _columns(summary: Summary, time: datetime) -> dict[str, Any]:
+    return {
+        "project": summary.project,
+        "parent": summary.parent or "",
+        "queue": summary.queue,
+        "status": summary.status,
+        "words": f"{summary.id} {summary.model} {summary.task[:2000]}".lower(),
+        "started": (summary.started or time).timestamp(),
+        "active": time.timestamp(),
+        "summary": _summaries.dump_json(summary).decode(),
+    }
+
+
+def _marks(values: Sequence[object]) -> str:
+    return ", ".join("?" * len(values))
+
+
+def _batches(values: Sequence[str], size: int) -> Iterator[list[str]]:
+    rest = iter(values)
+    while batch := list(islice(rest, size)):
+        yield batch

@@ -1,0 +1,83 @@
+"""The routes for rules and spending."""
+
+import asyncio
+from collections import Counter, defaultdict
+from dataclasses import asdict
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+
+from sprag.core.events import ModelCalled
+from sprag.project import Project
+from sprag.ratchet.deeds import Record
+from sprag.ratchet.drafting import draft
+from sprag.ratchet.learn import Learner, Proposal
+from sprag.ratchet.overview import firings, standings
+from sprag.server.serving import Serving
+from sprag.server.shapes import PROBLEMS, LessonRequest
+from sprag.workers.desk import Conflict
+
+
+def add(router: APIRouter, serving: Serving) -> None:
+    agent, journal, saving = serving.desk.agent, serving.desk.journal, asyncio.Lock()
+
+    def project() -> Project:
+        return Project(agent.project, agent.workspace or agent.project)
+
+    @router.post("/api/runs/{id}/lessons", responses=PROBLEMS)
+    async def learn(id: str, body: LessonRequest) -> dict[str, Any]:
+        """Draft and prove a rule from a run. Send the answer's `proposal` back with `save` to keep it."""
+        run = serving.find(serving.find(id).id.partition("~")[0])
+        if not serving.is_the_projects:
+            raise Conflict("This server runs an agent of your own, which doesn't read the project's rules.")
+        learner = Learner(project(), await asyncio.to_thread(Record, journal, run, project().base))
+        guard = body.model_dump(include={"files", "adds", "command", "protects"}, exclude_defaults=True)
+        given = proposal = Proposal(body.id, body.rule, body.complaint, guard, body.step, body.block, body.allow)
+        if not (body.id and body.rule):
+            if body.save:
+                raise Conflict("Only a rule that you have seen can be saved: send its id and text.")
+            complaint = f"{body.complaint} The mistake is at step {body.step}." if body.step else body.complaint
+            drafted = await draft(
+                agent.setup.model, learner.record, complaint, lambda it: learner.objection(given.filled_from(it))
+            )
+            proposal = given.filled_from(drafted)
+        async with saving:
+            lesson = await asyncio.to_thread(learner.prove, proposal)
+            if body.save:
+                learner.save(lesson)
+        fields = {"id": lesson.id, "rule": proposal.rule, "complaint": proposal.incident, "step": proposal.step}
+        return {
+            "saved": body.save,
+            "proposal": {**fields, **proposal.guard, "allow": proposal.allow, "block": proposal.block},
+            "line": lesson.line,
+            "rule_file": lesson.rule_file,
+            "case": {"files": list(lesson.cut.files), "paths": lesson.cut.paths, "lacks": lesson.cut.lacks},
+            "backtest": lesson.backtest and asdict(lesson.backtest),
+        }
+
+    @router.get("/api/rules", responses=PROBLEMS)
+    def list_rules() -> dict[str, Any]:
+        """Each rule's standing, with its firings for each day (UTC)."""
+        fired = firings(journal, project())
+        by_day = {id: Counter(f"{firing.time:%Y-%m-%d}" for firing in found) for id, found in fired.items()}
+        return {"rules": [asdict(rule) | {"by_day": by_day.get(rule.id, {})} for rule in standings(journal, project())]}
+
+    @router.get("/api/spending", responses=PROBLEMS)
+    def get_spending(days: Annotated[int, Query(ge=1, le=366)] = 30) -> dict[str, Any]:
+        """For each day (UTC) and model. `cost` covers the steps whose price is known; `unpriced` counts the rest."""
+        since = (datetime.now(UTC) - timedelta(days=days - 1)).replace(hour=0, minute=0, second=0, microsecond=0)
+        rows: dict[tuple[str, str], dict[str, float]] = defaultdict(lambda: defaultdict(int))
+        for run in journal.runs(**serving.scope, since=since, limit=1_000_000_000):
+            for event in journal.read(run.id, only=[ModelCalled]):
+                if isinstance(event, ModelCalled) and event.time >= since:
+                    row = rows[f"{event.time:%Y-%m-%d}", event.model]
+                    counts = {
+                        "steps": 1,
+                        "tokens": event.usage.total_tokens,
+                        "cost": event.cost or 0,
+                        "unpriced": event.cost is None,
+                    }
+                    for name, count in counts.items():
+                        row[name] += count
+        return {"spending": [{"day": day, "model": model, **row} for (day, model), row in sorted(rows.items())]}

@@ -1,0 +1,59 @@
+// "Learn from this step": draft a rule, see its proof, then save it.
+
+import { api, runPath } from "./api.js";
+import { counted, fill, guarded, h, toast } from "./dom.js";
+
+const FIELDS = {
+  id: "Name, such as no-legacy-routes",
+  rule: "The line for AGENTS.md",
+  adds: "Guard: added lines that match this regular expression",
+  files: "… in files that match this glob",
+  command: "Or: commands that match this regular expression",
+  protects: "Or: any change to files that match this glob",
+};
+
+function proof({ line, rule_file, case: cut, backtest }) {
+  const hits = backtest?.hits.slice(-5).map((hit) => `${hit.run} step ${hit.step}: ${hit.evidence}`);
+  return [
+    backtest ? h("p.good", "✓ The guard fires on the incident, and on no allowed example.") : h("p.warn", "This rule has no guard: the agent is told, but nothing stops it."),
+    h("p", "AGENTS.md gets:"), h("pre", line),
+    h("p", "The rule's file:"), h("pre", rule_file),
+    h("p", `The case holds ${[...cut.files, ...cut.paths].join(", ")}. ${cut.lacks.join(" ")}`),
+    backtest && [h("p", `Backtest: ${counted(backtest.hits.length, "hit")} in ${counted(backtest.calls, "call")}.`), h("pre", hits.join("\n"))],
+  ];
+}
+
+export function learnFrom(id, step) {
+  let proved = null, examples = {};
+  const complaint = h("textarea", { name: "complaint", autofocus: true, maxlength: 2000 });
+  const inputs = Object.keys(FIELDS).map((name) => h("input", { name, spellcheck: "false" }));
+  const manual = h("details", h("summary", "Write or edit the rule yourself"), inputs.map((input) => h("label", FIELDS[input.name], input)));
+  const outcome = h("", { "aria-live": "polite" });
+  const complain = (text) => fill(outcome, h("p.bad.said", text));
+  const send = (body) => api(`${runPath(id)}/lessons`, { body });
+
+  const save = h("button.primary", { type: "button", disabled: true, onclick: guarded(async () => {
+    await send({ ...proved, save: true });
+    dialog.close();
+    toast(`Saved ${proved.id}. It applies from the next run; commit it with the project.`);
+  }, complain) }, "Save rule");
+
+  const onsubmit = guarded(async () => {
+    save.disabled = true;
+    fill(outcome, h("p.quiet", "Reading the run and proving the guard…"));
+    const answer = await send({ ...examples, ...Object.fromEntries(new FormData(form)), step });
+    proved = answer.proposal;
+    examples = { allow: proved.allow, block: proved.block };
+    inputs.forEach((input) => (input.value = proved[input.name] ?? ""));
+    fill(outcome, proof(answer));
+    save.disabled = false;
+    save.focus();
+  }, complain);
+
+  const cancel = h("button", { type: "button", onclick: () => dialog.close() }, "Cancel");
+  const form = h("form", { onsubmit, oninput: () => (save.disabled = true) }, h("h2", `Learn from step ${step}`),
+    h("label", "What went wrong?", complaint), manual, outcome, h(".row", cancel, h("button", "Draft and prove"), save));
+  const dialog = h("dialog", { "aria-label": "Learn from this step", onclose: () => dialog.remove() }, form);
+  document.body.append(dialog);
+  dialog.showModal();
+}

@@ -1,0 +1,114 @@
+"""What every journal must do. The PostgreSQL half is part of `make test-cluster`."""
+
+import asyncio
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from support import wait_until
+
+from sprag import Agent, Run, RunBusy, UsageError, events
+from sprag.core.protocols import Order
+from sprag.journal import open_journal
+from sprag.testing import ScriptedModel, call
+
+TWENTY_RUNS = """
+from sprag import Agent
+from sprag.testing import ScriptedModel
+for _ in range(20):
+    Agent(ScriptedModel("Done.")).run_sync("Go.")
+"""
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.cluster)])
+def journal(request, monkeypatch):
+    if request.param == "postgres":
+        monkeypatch.setenv("SPRAG_JOURNAL", request.getfixturevalue("database"))
+    return open_journal()
+
+
+def start(journal, id, task="Go.", **fields):
+    with journal.claim(id) as owner:
+        (run := Run(id, journal, owner)).record(events.RunStarted(task=task, **fields))
+    return run
+
+
+def test_ten_processes_share_a_store(journal):
+    processes = [subprocess.Popen([sys.executable, "-c", TWENTY_RUNS]) for _ in range(10)]
+    assert [process.wait() for process in processes] == [0] * 10
+    assert [run.status for run in journal.runs(limit=1000)] == ["completed"] * 200
+
+
+def test_events_come_back_whole_in_order_and_by_type(journal):
+    run = start(journal, "r")
+    for number in range(1200):
+        run.record(events.Notice(text=f"{number} é \0 % ? '"))
+    assert [event.seq for event in journal.read("r")] == list(range(1, 1202))
+    assert [event.text for event in journal.read("r", after=1200, only=[events.Notice])] == ["1199 é \0 % ? '"]
+
+
+def test_a_run_has_one_writer_and_a_stale_owner_cannot_append(journal):
+    with journal.claim("r") as owner:
+        (stale := Run("r", journal, owner)).record(events.RunStarted(task="Go."))
+        assert open_journal().summary("r").status == "running"
+        with pytest.raises(RunBusy, match="another process"), open_journal().claim("r"):
+            pass
+        with open_journal().claim("r", force=True), pytest.raises(RunBusy, match="taken it over"):
+            stale.record(events.Notice(text="Late."))
+    assert (len(list(journal.read("r"))), journal.summary("r").status) == (1, "interrupted")
+
+
+def test_listing_filters_and_pages(journal):
+    for id, task in {"a1": "Fix 100% of it", "a2": "Other", "B": "fix_it", "a1~child": "Fix"}.items():
+        start(journal, id, task, project="p" if id != "B" else "q", parent="a1" if "~" in id else None)
+
+    def ids(**options):
+        return [run.id for run in journal.runs(**options)]
+
+    assert (ids(), ids(project="p"), ids(prefix="a"), ids(limit=1)) == (
+        ["B", "a2", "a1"],
+        ["a2", "a1"],
+        ["a2", "a1"],
+        ["B"],
+    )
+    assert (ids(search="FIX"), ids(search="%"), ids(search="x_")) == (["B", "a1"], ["a1"], ["B"])
+    assert ids(older_than=journal.summary("a2"), by_start=True) == ["a1"]
+    assert ids(before=datetime.now(UTC) - timedelta(days=1)) == ids(statuses=["failed"]) == []
+    journal.delete("a1")
+    assert (ids(), list(journal.read("a1~child"))) == (["B", "a2"], [])
+
+
+def test_watchers_hear_of_events_live_text_and_orders(journal):
+    heard = []
+    stop = journal.watch(lambda id, delta: heard.append(delta.text if delta else id))
+    start(journal, "r")
+    journal.announce(events.TextDelta(run="r", text="é" * 9000))
+    journal.post("r", order := Order("1", "Hello."))
+    wait_until(lambda: "!r" in heard)
+    stop()
+    assert (heard[0], "".join(heard[1:-1]), journal.orders("r")) == ("r", "é" * 9000, [order])
+    journal.drop("r", order)
+    assert journal.orders("r") == []
+
+
+def test_blobs_are_stored_once(journal):
+    blobs = {f"id{n}": bytes([n]) * n for n in range(120)}
+    journal.store(blobs)
+    journal.store(blobs)
+    assert (journal.load(list(blobs)), journal.missing(["id1", "other"])) == (blobs, {"other"})
+    journal.keep_only({"id1"}, ["id1", "id2"])
+    assert journal.missing(["id1", "id2", "id3"]) == {"id2"}
+
+
+def test_an_embedded_journal_is_copied_whole_and_only_once(journal, tmp_path, workspace):
+    old = open_journal(tmp_path / "old.db")
+    model = ScriptedModel(call("delegate", task="Look."), "Seen.", "Done.", "Again.")
+    asyncio.run(Agent(model, workspace=workspace, journal=old).run("Go.", id="r"))
+    assert (old.copy_to(journal) > 10, old.copy_to(journal)) == (True, 0)
+    assert (list(journal.read("r")), journal.summary("r")) == (list(old.read("r")), old.summary("r"))
+    assert Agent(model, workspace=workspace).resume_sync("r", "More.").output == "Again."
+    start(old, "clash", "One.")
+    start(journal, "clash", "Another.")
+    with pytest.raises(UsageError, match="differs"):
+        old.copy_to(journal)
