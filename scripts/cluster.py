@@ -90,20 +90,20 @@ class Temporal:
         port = free_port()
         self.address = f"127.0.0.1:{port}"
         command = [program("temporal"), "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", str(port)]
-        self._process = subprocess.Popen(
+        self.process = subprocess.Popen(
             [*command, "--log-level", "never"], stdout=subprocess.DEVNULL, start_new_session=True
         )
         ready = [program("temporal"), "operator", "namespace", "describe", "-n", "default", "--address", self.address]
         deadline = time.monotonic() + 60
         while subprocess.run(ready, capture_output=True).returncode:
-            if time.monotonic() > deadline or self._process.poll() is not None:
-                stop(self._process)
+            if time.monotonic() > deadline or self.process.poll() is not None:
+                stop(self.process)
                 sys.exit("Temporal's dev server didn't start.")
             time.sleep(0.2)
         return self
 
     def __exit__(self, *_):
-        stop(self._process)
+        stop(self.process)
 
 
 def main():

@@ -34,7 +34,7 @@ function finding({ severity, quotation, section, recommendation }) {
   details.append(make("summary", `Section ${section}`));
   details.addEventListener("toggle", action(async () => {
     const { title, text } = await (await request(`api/sections/${encodeURIComponent(section)}`)).json();
-    details.append(make("p", `${title}\n${text}`, "quiet"));
+    details.append(make("p", `${title}\n${text.replace(/(?<!\n)\n(?=\w)/g, " ")}`, "quiet"));
   }), { once: true });
   card.append(make("b", `${severity} risk`), make("q", quotation), make("p", recommendation), details);
   return card;

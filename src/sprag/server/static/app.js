@@ -25,6 +25,7 @@ async function route() {
   const here = `#/${section === "runs" ? "" : section}`;
   links.forEach((link) => (link.hash === here ? link.setAttribute("aria-current", "page") : link.removeAttribute("aria-current")));
   document.title = "Sprag";
+  fill(find("#toast"));
   try {
     const info = await api("info", { signal });
     fill(find("#where"), `${info.project} · ${info.model}`);
