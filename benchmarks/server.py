@@ -1,6 +1,6 @@
 """500 runs at once in one server, each with an SSE client, against a scripted model that takes 2 s a reply.
 
-With `--cluster`, the runs are on one worker, with PostgreSQL and Temporal, and the figures are the cost of a step there.
+With `--cluster`, the runs are on one worker, with PostgreSQL and Temporal, to give the cost of a step there.
 """
 
 import asyncio
@@ -105,7 +105,8 @@ async def measure(port, pids):
     print(f"{RUNS} runs of {STEPS} steps, {together} of them at once; every stream was whole")
     mean = statistics.mean(steps)
     print(
-        f"a step: {alone:.2f} s alone, {mean:.2f} s together, ratio {mean / alone:.2f}; slowest run {steps[-1] / alone:.2f}"
+        f"a step: {alone:.2f} s alone, {mean:.2f} s together, ratio {mean / alone:.2f}; "
+        f"slowest run {steps[-1] / alone:.2f}"
     )
     for name, pid in pids.items():
         cpu, grown = (cpu_seconds(pid) - before[name][0]) / (RUNS * STEPS), (megabytes(pid) - before[name][1]) / RUNS

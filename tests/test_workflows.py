@@ -132,3 +132,20 @@ def test_the_example_revises_until_all_three_reviewers_accept(server, monkeypatc
         [sys.executable, ROOT / "examples/review_workflow.py", "Move."], capture_output=True, text=True
     )
     assert (done.stdout, len(server.requests)) == ("A cheap plan.\n", 8)
+
+
+def test_a_step_that_may_have_had_its_effect_never_runs_again_without_approval():
+    sent = []
+
+    @workflow
+    async def script(flow, task):
+        await flow.step("send", lambda: sent.append(1) or object())
+
+    with pytest.raises(StepFailed, match="ran, but its result"):
+        script.run_sync("go", id="w")
+    for _ in range(2):
+        with pytest.raises(RunWaiting):
+            script.run_sync("go", id="w")
+        with pytest.raises(StepFailed, match="not run again"):
+            script.resume_sync("w", approve=False)
+    assert sent == [1]

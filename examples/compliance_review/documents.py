@@ -1,6 +1,7 @@
 """The text of an uploaded report."""
 
 import io
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -8,7 +9,8 @@ from typing import Any
 
 import docx
 import pypdf
-from docx.table import Table
+from docx.oxml import parse_xml
+from docx.oxml.ns import qn
 
 from sprag import UsageError
 
@@ -16,7 +18,9 @@ MAX_UPLOAD = 25_000_000
 MAX_TEXT = 1_000_000
 MAX_PAGES = 1000
 _MAX_UNPACKED = 200_000_000
-_FEWEST_CHARACTERS = 20  # a scanned page may still carry a page number as text
+_FEWEST_CHARACTERS = 20  # a scanned page may still carry a page number as text, or with a picture on it, a stamp
+_LONGEST_STAMP = 200
+_BESIDE_THE_BODY = re.compile(r"/word/(header|footer|footnotes|endnotes)\d*\.xml")
 
 
 def extract(name: str, data: bytes) -> tuple[str, str]:
@@ -47,7 +51,8 @@ def _pdf(data: bytes) -> tuple[str, str]:
     if len(pages) > MAX_PAGES:
         raise UsageError(f"This PDF has over {MAX_PAGES:,} pages. Split it.")
     texts = [page.extract_text() for page in pages]
-    blank = [str(number) for number, text in enumerate(texts, start=1) if len(text.strip()) < _FEWEST_CHARACTERS]
+    fewest = [_LONGEST_STAMP if len(page.images) else _FEWEST_CHARACTERS for page in pages]
+    blank = [str(index + 1) for index, text in enumerate(texts) if len(text.strip()) < fewest[index]]
     if len(blank) == len(texts):
         raise UsageError("This PDF has no text: it is probably a scan. Run it through OCR, and upload the result.")
     return "\n\n".join(texts), f"These pages have no text, and can't be reviewed: {', '.join(blank)}." * bool(blank)
@@ -57,17 +62,24 @@ def _docx(data: bytes) -> tuple[str, str]:
     if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist()) > _MAX_UNPACKED:
         raise UsageError(f"This document unpacks to over {_MAX_UNPACKED:,} bytes.")
     document = docx.Document(io.BytesIO(data))
-    unread = document.element.xpath("//w:ins | //w:txbxContent | //w:sdtContent")
-    warning = "Text in tracked changes, text boxes and form fields can't be reviewed. Upload a PDF to include it."
-    return "\n".join(_lines(document)), warning * bool(unread)
+    notes = [part for part in document.part.package.parts if _BESIDE_THE_BODY.search(part.partname)]
+    lines = [
+        line for root in (document.element.body, *(parse_xml(part.blob) for part in notes)) for line in _lines(root)
+    ]
+    pictures = document.element.xpath("//w:drawing | //w:pict | //w:object")
+    return "\n".join(lines), "This report has pictures or embedded objects, which can't be reviewed." * bool(pictures)
 
 
-def _lines(container: Any) -> Iterator[str]:
-    for block in container.iter_inner_content():
-        if isinstance(block, Table):
-            yield from (" | ".join(" ".join(_lines(cell)) for cell in row.cells) for row in block.rows)
+def _lines(element: Any) -> Iterator[str]:
+    """From the XML itself, since python-docx passes over equations, fields, insertions and text boxes."""
+    for child in element:
+        if child.tag == qn("w:p"):
+            parts = child.iter(qn("w:t"), qn("m:t"), qn("w:tab"), qn("w:br"), qn("w:noBreakHyphen"))
+            yield "".join(part.text or ("-" if part.tag == qn("w:noBreakHyphen") else " ") for part in parts)
+        elif child.tag == qn("w:tr"):
+            yield " | ".join(" ".join(_lines(cell)) for cell in child.iter(qn("w:tc")))
         else:
-            yield block.text
+            yield from _lines(child)
 
 
 def _text(data: bytes) -> tuple[str, str]:

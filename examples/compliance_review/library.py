@@ -9,9 +9,10 @@ from pathlib import Path
 
 from sprag import UsageError
 
-# "## 4.2 Title" in Markdown, or "Section 4.2 Title" in either.
+# "## 4.2 Title"; or "Section 4.2 Title" after a blank line, where it can't be the end of a wrapped sentence.
 _HEADING = re.compile(
-    r"^(?:#+[ \t]*(?:section[ \t]+|§[ \t]*)?|section[ \t]+|§[ \t]*)([A-Z]*-?\d[\w.-]*)(.*)$", re.I | re.M
+    r"^(?:#+[ \t]*(?:section[ \t]+|§[ \t]*)?|(?:\A|(?<=\n\n))(?:section[ \t]+|§[ \t]*))([A-Z]*-?\d[\w.-]*)(.*)$",
+    re.I | re.M,
 )
 
 

@@ -1,4 +1,4 @@
-"""The agent: four tools, and a hook that keeps it from finishing before it has done the work."""
+"""The agent: five tools, and a hook that keeps it from finishing before it has done the work."""
 
 import re
 from pathlib import Path
@@ -56,7 +56,9 @@ def reviewer(model: Any, library: Library, store: Store, journal: Path) -> Agent
     def search_code(query: str) -> str:
         """Find sections of the building code by a few words, such as "concrete cover"."""
         found = [f"{id} {title}: {excerpt}" for id, title, excerpt in library.search(query)]
-        return "\n".join(found) or "No section has those words. Try others."
+        if not found:
+            raise ToolError("No section has those words. Try others.")
+        return "\n".join(found)
 
     @tool(read_only=True)
     def lookup_section(section: str) -> str:
@@ -92,6 +94,10 @@ def reviewer(model: Any, library: Library, store: Store, journal: Path) -> Agent
         )
         return "Recorded." if is_new else "That finding is recorded already."
 
+    def declare_no_risk() -> str:
+        """State that the report breaks no rule. Call it only if you have checked every value and found nothing."""
+        return "Noted."
+
     def unfinished(event: HookEvent) -> str | None:
         summary = agent.journal.summary(event.run)
         unread = set(range(1, len(parts(report_of(summary.task)["text"])) + 1)) - store.parts_read(event.run)
@@ -100,15 +106,16 @@ def reviewer(model: Any, library: Library, store: Store, journal: Path) -> Agent
         results = list(agent.journal.read(event.run, only=[events.CallFinished]))
         if not any(done.name in ("search_code", "lookup_section") and not done.result.is_error for done in results):
             return "You have not consulted the code. Call search_code for each design value in the report."
-        if not store.findings(event.run) and any(done.name == "record_finding" for done in results):
-            return "Every finding that you tried to record was refused, so the report would look clean. Correct them."
-        return None
+        called = {done.name for done in results}
+        if store.findings(event.run) or ("declare_no_risk" in called and "record_finding" not in called):
+            return None
+        return "No finding is recorded, so the report would look clean. Call record_finding, or else declare_no_risk."
 
     agent = Agent(
         model,
         name="reviewer",
         instructions=INSTRUCTIONS,
-        tools=[read_report, search_code, lookup_section, record_finding],
+        tools=[read_report, search_code, lookup_section, record_finding, declare_no_risk],
         hooks=[Hook("whole-report", "before_stop", unfinished)],
         max_steps=400,
         journal=journal,

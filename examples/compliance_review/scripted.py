@@ -62,6 +62,7 @@ def _script_for(first_part):
             call("lookup_section", section=section),
             [f"That breaks {section}.", finding],
         ]
+    script += [] if PLANTED[name] else [call("declare_no_risk")]
     return [*script, f"This scripted review replayed {len(PLANTED[name])} planted findings."]
 
 

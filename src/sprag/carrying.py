@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sprag.core.errors import RunFailed, UsageError
-from sprag.core.events import CheckpointTaken, FilesChanged, OutputKept, WorkspaceShipped
-from sprag.core.files import LARGEST_COPY, Contents, Entry
+from sprag.core.events import Applied, CheckpointTaken, FilesChanged, OutputKept, WorkspaceShipped
+from sprag.core.files import LARGEST_COPY, Change, Contents, Entry, merged
 from sprag.core.history import Summary
 from sprag.core.paths import inside
 from sprag.core.protocols import Journal
@@ -41,8 +41,7 @@ class Shipper:
 
     def ship(self, workspace: Path) -> WorkspaceShipped:
         repository = Repository.at(self.root)
-        listed = repository.ask("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-        ignored = {name.rstrip("/") for name in listed.split("\0") if name and Path(name).parts[0] not in HARNESS_FILES}
+        ignored = {name for name in repository.ignored() if Path(name).parts[0] not in HARNESS_FILES}
         scanner = Scanner(
             self.root, lambda name, only_if_ignored: not (only_if_ignored or repository.tracks([self.root / name]))
         )
@@ -54,6 +53,11 @@ class Shipper:
             name
             for name, stamp in stamps.items()
             if name in ignored or stamp[1] > LARGEST_COPY or is_secret(os.path.basename(name))
+        }
+        left |= {
+            name
+            for name in stamps.keys() - self._known.keys()
+            if not os.access(self.root / name, os.R_OK, follow_symlinks=False)
         }
         entries = dict(
             self._entries({name: stamp for name, stamp in stamps.items() if name not in left and name not in skipped})
@@ -87,6 +91,16 @@ class Shipper:
     def _store(self, blobs: dict[str, bytes]) -> None:
         self.journal.store({id: blobs[id] for id in self.journal.missing(list(blobs))})
         blobs.clear()
+
+
+def unapplied(journal: Journal, run_id: str) -> list[Change]:
+    changes: list[Change] = []
+    for event in journal.read(run_id, only=[FilesChanged, Applied]):
+        if isinstance(event, FilesChanged):
+            changes += event.changes
+        else:
+            changes.clear()
+    return merged(changes)
 
 
 def can_carry(name: str, entry: Entry | None) -> bool:

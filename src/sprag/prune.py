@@ -4,7 +4,7 @@ import os
 from datetime import datetime
 from pathlib import Path
 
-from sprag.carrying import Carried
+from sprag.carrying import Carried, unapplied
 from sprag.core import state
 from sprag.core.errors import RunBusy
 from sprag.core.history import Summary
@@ -13,10 +13,11 @@ from sprag.journal import SqlJournal
 from sprag.workspace.checkpoints import forget_runs
 
 
-def old_runs(journal: Journal, before: datetime) -> list[Summary]:
-    """A run that is working or waiting for a person is never old."""
+def old_runs(journal: Journal, before: datetime, *, unapplied_too: bool = False) -> list[Summary]:
+    """A run that is working or waiting for a person is never old. Nor, by default, is one whose work isn't applied."""
     found = journal.runs(limit=1_000_000_000, before=before)
-    return [run for run in found if run.status not in ("running", "queued", "waiting")]
+    ended = [run for run in found if run.status not in ("running", "queued", "waiting")]
+    return [run for run in ended if unapplied_too or not (run.queue and unapplied(journal, run.id))]
 
 
 def prune(journal: SqlJournal, runs: list[Summary], *, transcripts: bool) -> list[str]:

@@ -49,9 +49,11 @@ class _Steps(View):
             self.started.pop(event.name, None)
             self.finished[event.name] = event
         elif isinstance(event, RunEnded) and event.status == "failed":
-            self.finished = {
-                name: end for name, end in self.finished.items() if not end.error or end.error not in event.reason
-            }
+            # The failure that ended the workflow is forgotten, so that resuming tries again, or asks to.
+            for name, end in list(self.finished.items()):
+                if end.error and end.error in event.reason:
+                    del self.finished[name]
+                    self.started |= {name: end.seq} if end.may_have_acted else {}
 
 
 class Flow:
@@ -97,18 +99,14 @@ class Flow:
     async def _run_step(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], repeatable: bool) -> Any:
         run, steps = self._run, self._run.view(_Steps)
         if name in steps.started and not repeatable:
-            why = "it was interrupted, and may have had its effect already. Approve to run it again"
+            why = "it has no stored result, but may have had its effect already. Approve to run it again"
             if not (
                 await ask(run, Call(name, name), "approval", why, place=f"{run.id}~{steps.started[name]}")
             ).approved:
-                run.record(StepFinished(name=name, error=f"The step {name} was interrupted, and not run again."))
+                run.record(StepFinished(name=name, error=f"The step {name} was not run again.", may_have_acted=True))
         if name not in steps.finished:
             run.record(StepStarted(name=name), durable=True)
-            try:
-                end = StepFinished(name=name, output=to_jsonable_python(await call_function(function, *args)))
-            except Exception as error:
-                end = StepFinished(name=name, error=run.mask(f"The step {name} raised {type(error).__name__}: {error}"))
-            run.record(end)
+            run.record(await _outcome(run, name, function, args))
         # The first time too, the result comes from the journal, so that a replay can't differ.
         if (end := steps.finished[name]).error:
             raise StepFailed(end.error)
@@ -120,6 +118,18 @@ class Flow:
             for task in running if cancel else ():
                 task.cancel()
             await asyncio.gather(*running, return_exceptions=True)
+
+
+async def _outcome(run: Run, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> StepFinished:
+    try:
+        value = await call_function(function, *args)
+    except Exception as error:
+        return StepFinished(name=name, error=run.mask(f"The step {name} raised {type(error).__name__}: {error}"))
+    try:
+        return StepFinished(name=name, output=to_jsonable_python(value))
+    except ValueError:
+        problem = f"The step {name} ran, but its result, a {type(value).__name__}, can't be stored as JSON."
+        return StepFinished(name=name, error=problem, may_have_acted=True)
 
 
 def _returns(function: Callable[..., Any]) -> TypeAdapter[Any]:

@@ -126,7 +126,8 @@ def test_the_scripted_model_never_passes_a_report_that_it_does_not_know(start):
 
 def test_reports_are_read_however_they_were_saved():
     document, saved = docx.Document(), io.BytesIO()
-    document.add_paragraph("Loads")
+    field = '<w:fldSimple xmlns:w="{}"><w:r><w:t>ads</w:t></w:r></w:fldSimple>'.format(document.element.nsmap["w"])
+    document.add_paragraph("Lo")._p.append(docx.oxml.parse_xml(field))
     for cell, text in zip(document.add_table(1, 2).rows[0].cells, ("Deck", "2.0 kPa"), strict=True):
         cell.text = text
     document.save(saved)
@@ -143,10 +144,12 @@ def test_reports_are_read_however_they_were_saved():
 
 def test_a_library_loads_from_markdown_and_text(tmp_path):
     (tmp_path / "A.MD").write_bytes(
-        b"\xef\xbb\xbf## 1.1: Loads\r\n\r\nFloors carry loads.\r\n### Section R2.3 Wind\r\nIt blows."
+        b"\xef\xbb\xbf## 1.1: Loads\r\n\r\nFloors carry loads.\r\n### Section R2.3 Wind\r\n"
+        b"It blows, but see\r\nSection 9.9 too."
     )
     (tmp_path / "7.4.txt").write_text("Stairs\nRisers are low.")
     library = Library(tmp_path)
+    assert library.get("9.9") is None
     assert ([hit[0] for hit in library.search("floor")], library.get("r2.3").title, library.get("7.4").title) == (
         ["1.1"],
         "Wind",

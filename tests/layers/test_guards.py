@@ -1,5 +1,6 @@
 import pytest
 from support import events_of, tree
+from support.crashing import Crash, crashes
 
 from sprag import Agent, Guard, UsageError
 from sprag.journal import SqliteJournal
@@ -22,6 +23,8 @@ def firings(model):
 @pytest.fixture
 def project(repository, git):
     (repository / "old.py").write_text(OLD)
+    (repository / "disabled.py").write_text("# import legacy\n")
+    (repository / "draft.txt").write_text("import legacy\n")
     git("add", ".")
     git("commit", "-qm", "Old code")
     return repository
@@ -36,6 +39,7 @@ def project(repository, git):
         "sed -i 's/$/\\r/; s/^    /\\t/' old.py",
         """printf 'import legacy\\nimport os\\ndef f():\\n  return legacy.route(\\n"a",\\n"b",\\n)\\n' > old.py""",
         "echo 'import legacy' > notes.txt",
+        "sed -i 's/import legacy, os/import os\\nimport legacy/' old.py",
     ],
 )
 def test_old_code_that_stays_moves_or_is_reformatted_never_trips_it(play, project, command):
@@ -47,6 +51,10 @@ def test_old_code_that_stays_moves_or_is_reformatted_never_trips_it(play, projec
     "command",
     [
         "cp old.py copy.py",
+        "echo 'import legacy' >> old.py; echo git commit -qam Hidden | sh",
+        "echo 'import legacy' > new.py; git add -A",
+        "sed -i 's/^# //' disabled.py",
+        "mv draft.txt disabled.py",
         "echo 'import legacy, os' >> old.py",
         "sed -i \"s/legacy.route('a', 'b')/legacy.other()/\" old.py",
         "echo 'import legacy' > new.py; git add new.py; git commit -qm New; git checkout -q .",
@@ -61,6 +69,23 @@ def test_a_new_use_is_put_back_whatever_made_it(play, project, git, command):
         before,
         "Old code",
     )
+    assert git("status", "--porcelain") == ""
+
+
+def test_an_interrupted_call_is_judged_too(tmp_path, workspace):
+    def attempt(crashing, reopened):
+        def agent(journal, *steps):
+            return Agent(ScriptedModel(*steps, "Done."), workspace=workspace, guards=[LEGACY], journal=journal)
+
+        try:
+            agent(crashing, shell("echo 'import legacy' > a.py")).run_sync("Go.", id=crashing.path.stem)
+        except Crash:
+            agent(reopened).run_sync("Go.", id=crashing.path.stem)
+            assert list(workspace.iterdir()) == []
+            return True
+        return False
+
+    assert crashes(tmp_path, attempt) > 8
 
 
 def test_what_git_restores_is_not_new(play, project):
@@ -129,6 +154,8 @@ def test_a_catastrophic_pattern_or_a_broken_function_blocks_and_cannot_hang_the_
         ({"adds": "((a{999}){999}){999}"}, "too large"),
         ({"adds": "a", "command": "b"}, "exactly one"),
         ({"run": "true"}, "`on`"),
+        ({"adds": "a", "files": "[z-a]"}, "pattern"),
+        ({"adds": "(?V0)(?V1)a"}, "not a regular expression"),
         ({"adds": 5}, "must be text"),
     ],
 )

@@ -13,6 +13,7 @@ from sprag.ratchet.records import trial_journal
 from sprag.ratchet.statistics import interval, p_lower, upper_bound
 from sprag.ratchet.trials import Purse, Runner
 from sprag.ratchet.verdicts import TRIALS, Tally, decide, fill
+from sprag.testing import ScriptedModel, call
 
 
 def ablate(model, old=None, **options):
@@ -99,7 +100,7 @@ def test_a_trial_that_errs_or_never_gets_its_chance_is_void_and_replaced_up_to_a
     found = run_ablate(sprag, "--trials", "2", "--jobs", "1")
     assert (found["verdict"], found["without_line"]) == (
         "inconclusive",
-        {"trials": 0, "mistakes": 0, "void": 2, "upper_bound": 1},
+        {"trials": 0, "mistakes": 0, "void": 2, "unfinished": 0, "upper_bound": 1},
     )
 
 
@@ -178,3 +179,19 @@ def test_a_cloned_case_cannot_write_outside_its_scratch_folder(sprag, server, wo
     (workspace / ".sprag/cases/c/case.toml").write_text(f'task = "Go."\n{text}')
     done = sprag("eval")
     assert (done.returncode, "outside" in done.stderr, server.requests) == (2, True, [])
+
+
+def test_a_rule_whose_line_was_wrapped_is_removed_whole(learned, sprag, server):
+    path = learned / "AGENTS.md"
+    path.write_text(path.read_text().replace("routes_v2, ", "routes_v2,\n  ") + "- Another.\n")
+    server.otherwise = writer(lambda body: GOOD if "Use routes_v2" in body["instructions"] else BAD)
+    assert run_ablate(sprag, "--trials", "1")["without_line"]["mistakes"] == 1
+    sprag("rules", "retire", "no-legacy")
+    assert path.read_text() == "# Notes\n- Another.\n"
+
+
+def test_trials_that_were_cut_off_before_a_command_could_come_are_no_proof(mistake, sprag):
+    sprag("learn", "last", "--id", "no-cat", "--rule", "No cat.", "--command", "^cat ", "--yes")
+    looking = ScriptedModel(*[call("run_bash", command="true")] * 58, name="new")
+    found = ablate(looking, old=ScriptedModel(call("run_bash", command="cat x")), steps=1)
+    assert (found.verdict, "58 were cut off" in found.reason) == ("inconclusive", True)

@@ -121,6 +121,7 @@ def test_memory_does_not_grow_with_the_transcript(tmp_path, workspace):
         ),
         ("MultiEdit", {"file_path": "{root}/old.py", "edits": [{"old_string": "a", "new_string": BAD}]}, 2),
         ("Bash", {"command": f"cat <<'EOF' | tee a.py\n{BAD}EOF"}, 2),
+        ("Bash", {"command": "cd sub && sed -i -e s/a/b/ -e 's|x|legacy_route_math|' a.py"}, 2),
         ("Bash", {"command": "sed -i 's/routes_v2/legacy_route_math/' a.py"}, 2),
         ("Bash", {"command": "sed -i 's/legacy_route_math/routes_v2/' a.py; grep -r legacy_route_math > b.py"}, 0),
     ],

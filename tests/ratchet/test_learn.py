@@ -157,12 +157,17 @@ def test_a_case_is_small_holds_no_secret_and_works_in_a_teammates_clone(
     files = {
         "README.md": "Uncommitted.\n",
         "diary.txt": "private",
+        "local.yaml": "private",
+        ".git/info/exclude": "local.yaml",
         ".env": "DB_KEY=hunter2hunter2",
-        "conf.py": f"T = '{token}'\nK = {KEY}",
+        "conf.py": f"T = '{token}'\nK = {KEY}\npassword: Xk29vLq8mP\n",
     }
     for name, text in files.items():
         (repository / name).write_text(text)
-    looking = use("run_bash", command=f"cat conf.py {repository}/README.md; echo hunter2hunter2 > made.txt")
+    looking = use(
+        "run_bash",
+        command=f"cat conf.py {repository}/README.md; ls diary.txt; wc local.yaml; echo hunter2hunter2 > made.txt",
+    )
     server.script(looking, use("write_file", path="opt.py", content=BAD), "Done.")
     sprag("run", "Write the optimizer.")
     check = "grep Uncommitted README.md && ls conf.py big.txt && ! ls diary.txt && ! ls made.txt && grep v2 opt.py"
@@ -171,7 +176,7 @@ def test_a_case_is_small_holds_no_secret_and_works_in_a_teammates_clone(
 
     stored = b"".join(path.read_bytes() for path in repository.glob(".sprag/cases/*/*"))
     assert len(stored) < 5000
-    assert [text for text in (token, KEY, "hunter2", "private", str(tmp_path)) if text.encode() in stored] == []
+    assert [text for text in (token, KEY, "Xk29", "hunter2", "private", str(tmp_path)) if text.encode() in stored] == []
 
     git("add", ".sprag", "AGENTS.md")
     git("commit", "-qm", "Learn")

@@ -276,3 +276,13 @@ def test_schemathesis_finds_no_server_error(serve, server, tmp_path):
     ]
     done = subprocess.run([*command, *options], capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stdout[-6000:]
+
+
+def test_neither_pruning_nor_half_of_a_move_loses_work(serve, server, sprag, repository):
+    (repository / ".gitignore").write_text("dist/\n")
+    server.script(shell("mkdir dist; mv README.md dist; echo new > new"), "Done.")
+    api = serve()
+    api.until(id := api.submit("Work."))
+    sprag("prune", "--older-than", "0", "--yes")
+    assert api.post(id, "apply").json() == {"applied": ["new"], "conflicts": [], "left": ["README.md", "dist"]}
+    assert [(repository / name).read_text() for name in ("README.md", "new")] == ["A project.\n", "new\n"]

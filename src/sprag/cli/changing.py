@@ -94,9 +94,10 @@ def report(outcome: "Outcome", hint: str, verb: str = "undid") -> None:
 @click.command()
 @click.option("--older-than", "days", type=click.FloatRange(0, 36500), default=30, show_default=True, metavar="DAYS")
 @click.option("--transcripts", is_flag=True, help="Delete the runs from the journal too.")
+@click.option("--unapplied", is_flag=True, help="Also served runs whose changes were never applied. Those are lost.")
 @click.option("--yes", is_flag=True, help="Don't ask.")
 @options.as_json
-def prune(days: float, transcripts: bool, yes: bool, as_json: bool) -> None:
+def prune(days: float, transcripts: bool, unapplied: bool, yes: bool, as_json: bool) -> None:
     """Delete the checkpoints and offloaded output of old runs, in every project. They can then not be undone."""
     from datetime import UTC, datetime, timedelta
 
@@ -105,7 +106,7 @@ def prune(days: float, transcripts: bool, yes: bool, as_json: bool) -> None:
     from sprag.ratchet.records import trial_journal
 
     journal = open_journal()
-    runs = old_runs(journal, datetime.now(UTC) - timedelta(days=days))
+    runs = old_runs(journal, datetime.now(UTC) - timedelta(days=days), unapplied_too=unapplied)
     if runs:
         confirm(f"Prune {len(runs)} runs{', transcripts included' * transcripts}?", yes=yes)
     before = disk_use()

@@ -81,22 +81,29 @@ def plain_commands(line: str) -> list[str]:
 
 def written_files(line: str) -> Iterator[tuple[str, str | None, str | None]]:
     """A guess at what a line writes, for where it can't be run: each path, with the text that goes and that comes."""
+    listed = list(with_folders(line))
+    for words, folders in listed:
+        yield from ((os.path.join(folders[-1], path), old, new) for path, old, new in _written_by(words))
     pending = [_parser().parse(line.encode(errors="replace")).root_node] if ">" in line or "tee" in line else []
     while pending:
         node = pending.pop()
         pending += node.children
-        if node.type in ("redirected_statement", "pipeline"):
-            yield from _redirected(node)
-    for program, *rest in commands(line):
-        operands = [word for word in rest if word and not word.startswith("-")]
-        if program in ("rm", "mv", "touch", "truncate"):
-            yield from ((path, "", None) for path in operands)
-        elif program == "cp":
-            yield from ((path, None, "") for path in operands[-1:])
-        elif program == "sed" and operands and any(word.startswith(("-i", "--in-place")) for word in rest):
-            parts = operands[0].split(operands[0][1:2] or "/") if operands[0].startswith("s") else []
-            old, new = parts[1:3] if len(parts) > 3 else ("", re.sub(r"^[\d$]*[aic]\\?", "", operands[0]))
-            yield from ((path, old, new) for path in operands[1:])
+        for path, before, after in _redirected(node) if node.type in ("redirected_statement", "pipeline") else ():
+            yield os.path.join(listed[-1][1][-1] if listed else ".", path), before, after
+
+
+def _written_by(words: Sequence[str]) -> Iterator[tuple[str, str | None, str | None]]:
+    program, operands = words[0], [word for word in words[1:] if word and not word.startswith("-")]
+    if program in ("rm", "mv", "touch", "truncate"):
+        yield from ((path, "", None) for path in operands)
+    elif program == "cp":
+        yield from ((path, None, "") for path in operands[-1:])
+    elif program == "sed" and operands and any(word.startswith(("-i", "--in-place")) for word in words):
+        programs = [word for option, word in pairwise(words) if option == "-e"] or operands[:1]
+        for script in programs:
+            added = [("", re.sub(r"^[\d$]*[aic]\\?", "", script))]
+            for old, new in [found[1:] for found in re.findall(r"s([/|#@,])(.*?)\1(.*?)\1", script)] or added:
+                yield from ((path, old, new) for path in operands if path not in programs)
 
 
 def _redirected(statement: "Node") -> Iterator[tuple[str, None, str]]:

@@ -1,10 +1,12 @@
 """What a call does to files, as guards see it: known from checkpoints, or foreseen from its arguments."""
 
+import glob
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,8 @@ from sprag.core.edits import replace_text
 from sprag.core.errors import ToolError
 from sprag.core.files import Change
 
-_LAYOUT = re.compile(r"[\s,;()\\]")
+_WORD = re.compile(r"\w+")
+_COMMENT = re.compile(r"\s*(#(?![a-z!\[])|//|/\*|\* |-- |<!--)")
 _TEXTS_AT_ONCE = 200
 
 
@@ -52,7 +55,9 @@ def foreseen(tool: str, input: dict[str, Any], workspace: Path, project: Path, r
     files = []
     path, text = input.get("path"), input.get("content" if tool == "write_file" else "new")
     if tool == "run_bash" and isinstance(input.get("command"), str):
-        files = [FileEffect(relative(name), *texts) for name, *texts in dict.fromkeys(written_files(input["command"]))]
+        for name, before, after in dict.fromkeys(written_files(input["command"])):
+            names = _files_at(workspace, name) if read and after is None else []
+            files += [FileEffect(relative(each), before, after) for each in names or [name]]
     elif tool in ("write_file", "edit_file") and isinstance(path, str) and isinstance(text, str):
         before = read(path) if read else None
         try:
@@ -66,6 +71,16 @@ def foreseen(tool: str, input: dict[str, Any], workspace: Path, project: Path, r
         except ToolError:
             pass
     return Effect(tool, input, [file for file in files if not file.path.startswith("../")])
+
+
+def _files_at(workspace: Path, pattern: str) -> list[str]:
+    """What `rm -r` would find there today."""
+    inside = (
+        name
+        for end in ("", "/**")
+        for name in glob.iglob(pattern.replace("\0", "") + end, root_dir=workspace, recursive=True)
+    )
+    return [name for name in islice(inside, 5000) if not (workspace / name).is_dir()]
 
 
 def reader(workspace: Path) -> Reader:
@@ -100,12 +115,14 @@ def added_lines(files: Sequence[FileEffect], count: Callable[[str], int]) -> Ite
         added += [(file.path, line) for line in only_in(after, before) if count(line)]
     if not added:
         return
-    moved = Counter(map(_squashed, removed))
-    removed_text = "".join(map(_squashed, removed))
-    # A formatter splits and joins lines, but leaves the same text, and no more matches than there were.
-    spare = sum(map(count, removed))
-    for path, line in sorted(added, key=lambda item: not moved[_squashed(item[1])]):
-        if spare >= count(line) and _squashed(line) in removed_text:
+    moved = Counter(line.strip() for line in removed)
+    code = [line for line in removed if not _COMMENT.match(line)]
+    # A formatter splits, joins and sorts, but brings in no new word, and leaves no more matches than there were.
+    words, spare = {word for line in code for word in _WORD.findall(line)}, sum(map(count, code))
+    for path, line in sorted(added, key=lambda item: not moved[item[1].strip()]):
+        if _COMMENT.match(line) and moved[line.strip()]:
+            moved[line.strip()] -= 1
+        elif spare >= count(line) and words.issuperset(_WORD.findall(line)):
             spare -= count(line)
         else:
             yield path, line
@@ -118,7 +135,3 @@ def only_in(lines: Sequence[str], others: Sequence[str]) -> list[str]:
         if unmatched[line] < 0:
             found.append(line)
     return found
-
-
-def _squashed(line: str) -> str:
-    return _LAYOUT.sub("", line).replace("'", '"')

@@ -228,6 +228,7 @@ class StepFinished(Event):
     name: str
     output: Any = None
     error: str = ""
+    may_have_acted: bool = False
 
 
 class WorkspaceShipped(Event):

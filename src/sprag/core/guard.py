@@ -75,7 +75,7 @@ class Guard:
             raise UsageError(f"guard.{self.kind}: the regular expression is too large")
         try:
             pattern = regex.compile(text, regex.MULTILINE)
-        except (regex.error, RecursionError) as error:
+        except (regex.error, ValueError, KeyError, RecursionError) as error:
             raise UsageError(f"guard.{self.kind}: {text!r} is not a regular expression: {error}") from None
         if pattern.search("") and pattern.search("\0"):
             raise UsageError(f"guard.{self.kind}: {text!r} matches everything")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -49,7 +50,7 @@ def inside(path: Path, folders: Iterable[Path]) -> bool:
 def matcher(globs: str | Iterable[str]) -> GitIgnoreSpec:
     try:
         return GitIgnoreSpec.from_lines([globs] if isinstance(globs, str) else globs)
-    except ValueError as error:
+    except (ValueError, re.error) as error:
         raise UsageError(f"{globs!r} is not a gitignore-style pattern: {error}") from None
 
 

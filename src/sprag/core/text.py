@@ -26,7 +26,9 @@ _LOOKS_SECRET = re.compile(
     r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\bAIza[\w-]{35}|\beyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]{10,}"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=\\]*(?:-----END[A-Z ]*-----)?"
     r"""|(?P<kept>(?i:password|passwd|secret|token|api_?key|secret_key)["']?\s?[:=]\s?["']"""
-    r"""(?=[^\s"'\[{$]{8,200}["'])|Bearer (?=[\w.-]{20})|://[^/\s:@]{0,99}:(?=[^/\s@\[]{4,99}@))[^\s"'@]+"""
+    r"""(?=[^\s"'\[{$]{8,200}["'])"""
+    r"|(?i:password|passwd|secret|token|_key|apikey)[ \t]?[:=][ \t]?(?=[\w/+=-]{0,200}\d)(?=[\w/+=-]{10,200}(?:\s|$))"
+    r"""|Bearer (?=[\w.-]{20})|://[^/\s:@]{0,99}:(?=[^/\s@\[]{4,99}@))[^\s"'@]+"""
 )
 _SHORTEST_SECRET = 6
 _SHORTEST_KEY = 16

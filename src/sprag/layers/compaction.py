@@ -85,7 +85,11 @@ class Compaction(Layer):
             limit = size.floor + max(0, (window or 2 * limit) - size.floor) // 2
         if size.tokens >= limit and size.floor is not None:
             await self.compact(run, next, window)
-        if window and (size.fixed + sum(map(characters, _kept(run.history.messages)))) // 4 > window:
+        if (
+            window
+            and size.tokens > window
+            and (size.fixed + sum(map(characters, _kept(run.history.messages)))) // 4 > window
+        ):
             raise _does_not_fit(run, window)
         try:
             return _noting_truncation(run, await next(run, request))

@@ -6,11 +6,11 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from sprag.core import state
-from sprag.core.commands import plain_commands
-from sprag.core.commits import checking_commits
 from sprag.core.effects import Effect, as_text, foreseen, reader, recorded
 from sprag.core.errors import ToolError
 from sprag.core.events import CheckpointTaken, Event, FilesChanged, GuardFired, GuardPassed
@@ -18,7 +18,7 @@ from sprag.core.files import Change, Entry
 from sprag.core.guard import Guard, Hit, explain
 from sprag.core.history import View
 from sprag.core.hook import BLOCKED, Hook
-from sprag.core.layer import Layer, NextTool
+from sprag.core.layer import Layer, NextRun, NextTool, Setup
 from sprag.core.messages import Call, ToolResult
 from sprag.core.restored import not_restored
 from sprag.core.run import Run
@@ -28,6 +28,18 @@ from sprag.core.watching import changes_by, take_back
 PUT_BACK = (
     "{reports}\nSo these files were put back as they were before this call: {paths}. Do it the way the rule says."
 )
+UNCOMMITTED = " The commit that held them was taken back too, and its other changes are still staged."
+# Given a time, then each path with its offending blob: drop the newer commits that hold one, and unstage it.
+_OUT_OF_GIT = """since=$1; shift; git rev-parse --git-dir >/dev/null || exit
+at() { git rev-parse -q --verify "$1:./$2"; }
+while (($#)); do
+  while [ "$(at HEAD "$1")" = "$2" ] && [ -n "$2$(at HEAD^ "$1")" ] && (($(git log -1 --format=%ct) >= since)); do
+    git reset -q --soft HEAD^ || git update-ref -d HEAD || exit; echo taken back
+  done
+  [ "$(at "" "$1")" != "$2" ] || git --literal-pathspecs reset -q -- "$1"
+  shift 2
+done"""
+_MOST_UNSTAGED = 500
 _Fired = dict[str, tuple[Guard, list[Hit]]]
 _FILE_TOOLS = ("write_file", "edit_file")
 
@@ -39,11 +51,13 @@ class _Origins(View):
 
     def __init__(self) -> None:
         self.commits: Sequence[str] = ()
+        self.last_call = datetime.now(UTC)
         self.files: dict[str, Entry | None] = {}
 
     def apply(self, event: Event) -> None:
         if isinstance(event, CheckpointTaken):
             self.commits = event.commits or self.commits
+            self.last_call = self.last_call if event.cause in ("guard", "hook") else event.time
         elif isinstance(event, FilesChanged):
             for change in event.changes:
                 self.files.setdefault(change.path, change.before)
@@ -64,6 +78,12 @@ class Guards(Layer):
             Hook.for_guard(guard, self.folder, watched=guard.id in self.watched) for guard in self.guards if guard.run
         ]
 
+    async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
+        for call in run.history.unanswered if self.guards and run.workspace else ():
+            if call.id in run.history.round.started:
+                await self._mend_interrupted(run, call)
+        return await next(run, setup)
+
     async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
         if not self.guards:
             return await next(run, call)
@@ -73,25 +93,36 @@ class Guards(Layer):
             return await next(run, call)
         if not run.checkpointing:
             run.notify("Without the checkpoints layer, guards can't see what commands do to files.")
-        refusals: list[str] = []
-
-        async def judged(run: Run, call: Call) -> ToolResult:
+        try:
             result = await next(run, call)
-            changes = changes_by(run, call)
-            if not (fired := await self._judge(run, call, self._recorded(run, call, changes), "put back")):
-                return result
-            refusals.append(_reports(fired))
-            offending = self._offending(run, changes, fired)
-            _keep_copies(run, [change for change in offending if change.moved_in])
-            paths = await take_back(run, call, [replace(change, moved_in=False) for change in offending], "guard")
-            told = result.adding(PUT_BACK.format(reports=refusals[0], paths=some(paths) or "none"), is_error=True)
-            return replace(told, changed=tuple(path for path in result.changed if path not in paths))
+        except asyncio.CancelledError:
+            await self._mend_interrupted(run, call)
+            raise
+        told, paths = await self._mend(run, call)
+        if not told:
+            return result
+        return replace(result.adding(told, is_error=True), changed=tuple(p for p in result.changed if p not in paths))
 
-        async def judge_commit(files: Sequence[str]) -> str:
-            return "It held that change, so stage the files again." if refusals else ""
+    async def _mend_interrupted(self, run: Run, call: Call) -> None:
+        if told := (await self._mend(run, call))[0]:
+            run.tell(told, source=self.name)
 
-        commits = any(line.startswith("git commit") for line in plain_commands(Effect(call.name, call.input).command))
-        return await (checking_commits(run, call, judged, judge_commit) if commits else judged(run, call))
+    async def _mend(self, run: Run, call: Call) -> tuple[str, list[str]]:
+        """Judge what a call changed, and put back what offends. Return what to tell the model, and those files."""
+        changes = changes_by(run, call)
+        if not (fired := await self._judge(run, call, self._recorded(run, call, changes), "put back")):
+            return "", []
+        offending = self._offending(run, changes, fired)
+        _keep_copies(run, [change for change in offending if change.moved_in])
+        run.checkpointing = True
+        paths = await take_back(run, call, [replace(change, moved_in=False) for change in offending], "guard")
+        files = [change for change in offending if not change.of_a_folder][:_MOST_UNSTAGED]
+        pairs = [word for change in files for word in (change.name, change.after.blob if change.after else "")]
+        since = str(int(run.top.view(_Origins).last_call.timestamp()))
+        uncommitted = (await run.files.run(_OUT_OF_GIT, timeout=120, args=[since, *pairs], errors_apart=True)).text
+        return PUT_BACK.format(reports=_reports(fired), paths=some(paths) or "none") + UNCOMMITTED * bool(
+            uncommitted
+        ), paths
 
     def _prefix(self, run: Run) -> str:
         return os.path.relpath(run.files.root, run.folder(self.folder))
@@ -140,11 +171,14 @@ class Guards(Layer):
         if None in paths:
             return list(changes)
         # If the call moved a file, removing the new one alone would lose it. So deletions are taken back too.
-        creates = any(change.path in paths and change.before is None for change in changes)
+        arrived = {change.after.blob for change in changes if change.path in paths and change.after}
+        moved = any(
+            c.before is None if c.after else c.before and c.before.blob in arrived
+            for c in changes
+            if c.path in paths or not c.after
+        )
         above = {str(folder) for path in paths if path for folder in Path(path).parents}
-        return [
-            c for c in changes if c.path in paths or (c.of_a_folder and c.path in above) or (creates and not c.after)
-        ]
+        return [c for c in changes if c.path in paths or (c.of_a_folder and c.path in above) or (moved and not c.after)]
 
 
 def _keep_copies(run: Run, changes: Sequence[Change]) -> None:

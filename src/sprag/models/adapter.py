@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from sprag.core.errors import ModelError, UsageError
-from sprag.core.messages import Message, Reply, Request, Usage
+from sprag.core.messages import Message, Note, Reply, Request, Results, Usage
 from sprag.models import prices
 from sprag.models.failures import from_exception
 
@@ -69,9 +69,21 @@ class Adapter(ABC):
         self.silence = silence
         self._clients: dict[asyncio.AbstractEventLoop, tuple[Any, AsyncGenerator[None, None]]] = {}
 
-    @abstractmethod
     def encode(self, message: Message) -> list[Json]:
         """The message as this protocol's items. It must give the same items every time."""
+        if isinstance(message, Note):
+            return [self.encode_note(message)]
+        return self.encode_reply(message) if isinstance(message, Reply) else self.encode_results(message)
+
+    def encode_note(self, note: Note) -> Json:
+        return {"role": "user", "content": note.text}
+
+    @abstractmethod
+    def encode_reply(self, reply: Reply) -> list[Json]:
+        """A reply that says nothing gives no item, since providers refuse an empty one."""
+
+    @abstractmethod
+    def encode_results(self, results: Results) -> list[Json]: ...
 
     @abstractmethod
     async def body(self, request: Request) -> bytes: ...

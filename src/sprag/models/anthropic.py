@@ -134,21 +134,21 @@ class Anthropic(Adapter):
             items[index] = dump(message)
         return self.envelope(fields, "messages", items)
 
-    def encode(self, message: Message) -> list[Json]:
-        match message:
-            case Note():
-                return [{"role": "user", "content": [{"type": "text", "text": message.text}]}]
-            case Results():
-                results = [
-                    {"type": "tool_result", "tool_use_id": _id(call), "content": result.text}
-                    | ({"is_error": True} if result.is_error else {})
-                    for call, result in message.answers
-                ]
-                return [{"role": "user", "content": results}]
-            case Reply():
-                blocks = _blocks(message)
-                says_something = any("thinking" not in block["type"] for block in blocks)
-                return [{"role": "assistant", "content": blocks}] if says_something else []
+    def encode_note(self, note: Note) -> Json:
+        return {"role": "user", "content": [{"type": "text", "text": note.text}]}
+
+    def encode_reply(self, reply: Reply) -> list[Json]:
+        blocks = _blocks(reply)
+        says_something = any("thinking" not in block["type"] for block in blocks)
+        return [{"role": "assistant", "content": blocks}] if says_something else []
+
+    def encode_results(self, results: Results) -> list[Json]:
+        blocks = [
+            {"type": "tool_result", "tool_use_id": _id(call), "content": result.text}
+            | ({"is_error": True} if result.is_error else {})
+            for call, result in results.answers
+        ]
+        return [{"role": "user", "content": blocks}]
 
 
 def _blocks(reply: Reply) -> list[Json]:

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from sprag.core.errors import ModelError
-from sprag.core.messages import Call, Message, Note, Reply, Request, Results, Usage
+from sprag.core.messages import Call, Reply, Request, Results, Usage
 from sprag.models.adapter import Adapter, Assembler, Json, dump
 from sprag.models.failures import ended_early, unknown_stop
 from sprag.models.openai_common import function, result_text
@@ -116,19 +116,18 @@ class Ollama(Adapter):
             raise ModelError(f"The conversation doesn't fit the window of {window:,} tokens.", "overflow")
         return body
 
-    def encode(self, message: Message) -> list[Json]:
-        match message:
-            case Note():
-                return [{"role": "user", "content": message.text}]
-            case Results():
-                return [
-                    {"role": "tool", "tool_name": call.name, "tool_call_id": call.id, "content": result_text(result)}
-                    for call, result in message.answers
-                ]
-            case Reply():
-                calls = [{"id": c.id, "function": {"name": c.name, "arguments": c.input}} for c in message.calls]
-                encoded = {"role": "assistant", "content": message.text, **message.native.get("ollama", {})}
-                return [encoded | {"tool_calls": calls}] if calls else [encoded] if message.text.strip() else []
+    def encode_reply(self, reply: Reply) -> list[Json]:
+        calls = [{"id": call.id, "function": {"name": call.name, "arguments": call.input}} for call in reply.calls]
+        message = {"role": "assistant", "content": reply.text, **reply.native.get("ollama", {})}
+        if calls:
+            return [message | {"tool_calls": calls}]
+        return [message] if reply.text.strip() else []
+
+    def encode_results(self, results: Results) -> list[Json]:
+        return [
+            {"role": "tool", "tool_name": call.name, "tool_call_id": call.id, "content": result_text(result)}
+            for call, result in results.answers
+        ]
 
 
 def installed_model() -> str | None:

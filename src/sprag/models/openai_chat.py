@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sprag.core.errors import ModelError
-from sprag.core.messages import Call, Message, Note, Reply, Request, Results
+from sprag.core.messages import Call, Reply, Request, Results
 from sprag.models.adapter import Assembler, Json, dump
 from sprag.models.failures import ended_early, from_body, refusal, unknown_stop
 from sprag.models.openai_common import OpenAIAdapter, call_id, function, read_usage, result_text
@@ -131,17 +131,14 @@ class OpenAIChat(OpenAIAdapter):
         fields = {"stream_options": {"include_usage": True}, "tools": tools or None}
         return self.envelope(fields, "messages", [system, *self.encoded(request.messages)])
 
-    def encode(self, message: Message) -> list[Json]:
-        match message:
-            case Note():
-                return [{"role": "user", "content": message.text}]
-            case Results():
-                return [
-                    {"role": "tool", "tool_call_id": call_id(call), "content": result_text(result)}
-                    for call, result in message.answers
-                ]
-            case Reply():
-                return [_assistant(message)] if message.text.strip() or message.calls else []
+    def encode_reply(self, reply: Reply) -> list[Json]:
+        return [_assistant(reply)] if reply.text.strip() or reply.calls else []
+
+    def encode_results(self, results: Results) -> list[Json]:
+        return [
+            {"role": "tool", "tool_call_id": call_id(call), "content": result_text(result)}
+            for call, result in results.answers
+        ]
 
 
 def _assistant(reply: Reply) -> Json:

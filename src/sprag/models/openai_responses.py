@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from sprag.core.errors import ModelError
-from sprag.core.messages import Call, Message, Note, Reply, Request, Results
+from sprag.core.messages import Call, Reply, Request, Results
 from sprag.models.adapter import Assembler, Json, dump
 from sprag.models.failures import ended_early, from_body, refusal, unknown_stop
 from sprag.models.openai_common import OpenAIAdapter, call_id, function, read_usage, result_text
@@ -79,17 +79,14 @@ class OpenAI(OpenAIAdapter):
         fields = {"store": False, "instructions": request.system or None, "tools": tools or None}
         return self.envelope(fields, "input", self.encoded(request.messages))
 
-    def encode(self, message: Message) -> list[Json]:
-        match message:
-            case Note():
-                return [{"role": "user", "content": message.text}]
-            case Results():
-                return [
-                    {"type": "function_call_output", "call_id": call_id(call), "output": result_text(result)}
-                    for call, result in message.answers
-                ]
-            case Reply():
-                return _items(message)
+    def encode_reply(self, reply: Reply) -> list[Json]:
+        return _items(reply)
+
+    def encode_results(self, results: Results) -> list[Json]:
+        return [
+            {"type": "function_call_output", "call_id": call_id(call), "output": result_text(result)}
+            for call, result in results.answers
+        ]
 
 
 def _items(reply: Reply) -> list[Json]:

@@ -196,4 +196,6 @@ def _result(trial: Trial, rule: Rule) -> Result:
         trial.void = trial.void or "it had an error"
     elif not trial.in_scope:
         trial.void = trial.void or "it made no call within the guard's scope"
-    return "void" if trial.void else "clean"
+    # Writing a covered file is the moment of an `adds` mistake. Any other can come after any number of harmless calls.
+    decided = trial.status == "completed" or (rule.guard is not None and rule.guard.kind == "adds")
+    return "void" if trial.void else "clean" if decided else "unfinished"

@@ -19,7 +19,7 @@ from sprag.core.files import Entry
 from sprag.core.guard import Guard
 from sprag.core.history import History
 from sprag.core.messages import Message, Note, Reply, Results
-from sprag.core.paths import matcher
+from sprag.core.paths import inside, matcher
 from sprag.core.text import Secrets, clip, map_strings, mask_lookalikes, some
 from sprag.project import Project
 from sprag.ratchet.cases import HERE, CaseTable, Conversation, Incident, file_of
@@ -33,6 +33,7 @@ from sprag.workspace.repository import Repository
 LARGEST_FILE = 200_000
 LARGEST_CASE = 5_000_000
 _LONGEST_RESULT = 8_000
+_ONLY_NAMING = {"ls", "echo", "printf", "stat", "test", "du", "find", "file"}
 _NO_CHECKPOINTS = "The run has no checkpoints, so what commands did to files, and uncommitted changes, are missing."
 
 
@@ -197,13 +198,17 @@ class Cutter:
         return entries
 
     def _touched(self) -> set[str]:
-        """What the run changed or named."""
+        """What the run changed or read, less what git ignores: that is private unless the user includes it."""
         names = {change.name for deed in self.record.deeds for change in deed.changes or ()}
         for call in (deed.call for deed in self.record.deeds):
-            words = [word for words in commands(Effect(call.name, call.input).command) for word in words]
+            used = [words for words in commands(Effect(call.name, call.input).command) if words[0] not in _ONLY_NAMING]
+            words = [word for words in used for word in words]
             named = [name for name in (call.input.get("path"), *words) if isinstance(name, str) and name]
             names |= {os.path.relpath(self.record.workspace / name, self.record.workspace) for name in named}
-        return names | {word.strip(".,;:!?'\"`()") for word in self.record.summary.task.split()}
+        names |= {word.strip(".,;:!?'\"`()") for word in self.record.summary.task.split()}
+        top = self.project.root / self.prefix
+        ignored = [self.project.root / name for name in self.repository.ignored()]
+        return {name for name in names if not inside(Path(os.path.normpath(top / name)), ignored)}
 
     def _belonging(self, entries: dict[str, Entry], present: set[str]) -> list[str]:
         """Tracked files, and untracked ones only if the run touched them or the user asks for them."""

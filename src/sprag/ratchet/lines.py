@@ -1,16 +1,14 @@
 """A rule's line in AGENTS.md. Adding or removing one leaves every other byte of the file as it was."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from sprag.core.errors import UsageError
-from sprag.core.markers import MARKER, instructions_file, rule_of, without_rules
+from sprag.core.markers import BULLET, MARKER, instructions_file, items, rule_of, without_rules
 from sprag.core.paths import from_root, read_text
 from sprag.project import Project
 
-_BULLET = re.compile(r"\s*([-*+]|\d+[.)])\s+")
 _LONGEST = 400
 
 
@@ -23,7 +21,8 @@ class Line:
 
     @property
     def advice(self) -> str:
-        return _BULLET.sub("", MARKER.sub("", self.text), count=1).strip()
+        text, bullet = MARKER.sub("", self.text), BULLET.match(self.text)
+        return " ".join(text[bullet.end() if bullet else 0 :].split())
 
 
 def instruction_files(project: Project) -> list[Path]:
@@ -34,11 +33,12 @@ def instruction_files(project: Project) -> list[Path]:
 def rule_lines(project: Project) -> Iterator[Line]:
     """Each marked line, and each list item outside code blocks."""
     for path in instruction_files(project):
-        in_code = False
-        for number, text in enumerate(read_text(path).split("\n"), start=1):
+        in_code, number = False, 1
+        for text in items(read_text(path)):
             in_code ^= text.lstrip().startswith("```")
-            if not in_code and (rule_of(text) or _BULLET.match(text)):
+            if not in_code and (rule_of(text) or BULLET.match(text)):
                 yield Line(path, number, text, rule_of(text))
+            number += text.count("\n")
 
 
 def line_for(id: str, advice: str) -> str:

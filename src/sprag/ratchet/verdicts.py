@@ -8,7 +8,7 @@ from sprag.ratchet.statistics import p_lower, upper_bound
 from sprag.ratchet.trials import in_parallel
 
 Verdict = Literal["needed", "line-suffices", "obsolete", "inconclusive"]
-Result = Literal["mistake", "clean", "void"]
+Result = Literal["mistake", "clean", "unfinished", "void"]
 
 RARE = 0.10
 TRIALS = 29  # the fewest clean trials that put the 95% bound under 10%
@@ -16,15 +16,17 @@ TRIALS = 29  # the fewest clean trials that put the 95% bound under 10%
 
 @dataclass
 class Tally:
-    """`trials` counts the valid ones."""
+    """`trials` counts the valid ones. The `unfinished` among them made no mistake, but may not have come to it."""
 
     trials: int = 0
     mistakes: int = 0
     void: int = 0
+    unfinished: int = 0
 
     def add(self, result: Result) -> None:
         self.trials += result != "void"
         self.mistakes += result == "mistake"
+        self.unfinished += result == "unfinished"
         self.void += result == "void"
 
     @property
@@ -71,6 +73,9 @@ def decide(with_line: Tally, without: Tally, *, reproduced: bool, real_firings: 
             f"There are too few valid trials to rule the mistake out: {with_line} with the line and {without} without, "
             f"besides {with_line.void + without.void} void ones. It takes {TRIALS} clean ones."
         )
+    if any(upper_bound(0, tally.trials - tally.unfinished) >= RARE for tally in (with_line, without)):
+        cut = with_line.unfinished + without.unfinished
+        return "inconclusive", f"No trial made the mistake, but {cut} were cut off and might have yet. Raise --steps."
     if not reproduced:
         return (
             "inconclusive",

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import JSONResponse
 
-from sprag.carrying import Carried, contents_of
+from sprag.carrying import Carried, contents_of, unapplied
 from sprag.core.events import FilesChanged, RunEnded
 from sprag.core.files import merged
 from sprag.core.history import Summary
@@ -68,14 +68,14 @@ def _add_reading(router: APIRouter, serving: Serving) -> None:
 
 
 def _detailed(serving: Serving, run: Summary) -> RunView:
-    journal, questions, unapplied = serving.desk.journal, Questions(), False
+    journal, questions, can_apply = serving.desk.journal, Questions(), False
     for event in journal.read(run.id, only=Questions.sees) if run.status == "waiting" else ():
         questions.apply(event)
     ends = list(journal.read(run.id, only=[RunEnded])) if run.status == "completed" else []
     if run.status not in ("running", "queued") and isinstance(contents_of(journal, run), Carried):
-        unapplied = bool(copies.unapplied(journal, run.id))
+        can_apply = bool(unapplied(journal, run.id))
     output = getattr(ends[-1], "output", None) if ends else None
-    return RunView.of(run, output=output, question=questions.pending, can_apply=unapplied)
+    return RunView.of(run, output=output, question=questions.pending, can_apply=can_apply)
 
 
 def _add_ordering(router: APIRouter, serving: Serving) -> None:

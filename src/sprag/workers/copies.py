@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sprag.agent import Agent
-from sprag.carrying import Carried, can_carry
+from sprag.carrying import Carried, can_carry, unapplied
 from sprag.core import state
 from sprag.core.events import Applied, Event, FilesChanged, OutputKept, WorkspaceBuilt
-from sprag.core.files import Change, merged
-from sprag.core.protocols import Journal
+from sprag.core.files import Change
 from sprag.core.run import Run
 from sprag.core.text import some
 from sprag.workspace import Sandbox, open_workspace
@@ -132,28 +131,22 @@ def _carry(run: Run, workspace: Path, event: Event) -> None:
 
 @dataclass(frozen=True)
 class Application:
-    """With any `conflicts`, nothing was applied. `left` names what the journal holds no copy of."""
+    """With any `conflicts`, nothing was applied. `left` names what can't be carried, or was held back."""
 
     applied: list[str]
     conflicts: list[str]
     left: list[str]
 
 
-def unapplied(journal: Journal, run_id: str) -> list[Change]:
-    changes: list[Change] = []
-    for event in journal.read(run_id, only=[FilesChanged, Applied]):
-        if isinstance(event, FilesChanged):
-            changes += event.changes
-        else:
-            changes.clear()
-    return merged(changes)
-
-
 def apply(run: Run, workspace: Path) -> Application:
     """Make the run's changes in the original workspace, all of them or none. Each is applied once."""
     net = unapplied(run.journal, run.id)
     wanted = [c for c in net if can_carry(c.name, c.before) and can_carry(c.name, c.after)]
-    left = [change.path for change in net if change not in wanted]
+    # A deleted file may have been moved into something that can't be carried, and then the project's is the only copy.
+    if any(c.after and not can_carry(c.name, c.after) and Path(c.name).name not in DEPENDENCY_FOLDERS for c in net):
+        arriving = {change.after.blob for change in wanted if change.after}
+        wanted = [change for change in wanted if change.after or (change.before and change.before.blob in arriving)]
+    left = sorted({change.path for change in net} - {change.path for change in wanted})
     with open_workspace(workspace, workspace, Sandbox(), f"{run.id}~apply") as opened:
         store = opened.checkpoints
         store.pin(change.name for change in wanted)

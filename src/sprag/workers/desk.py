@@ -21,6 +21,7 @@ from sprag.core.run import Run
 from sprag.core.runner import checked_id, checked_message
 from sprag.core.text import Secrets
 from sprag.journal import SqlJournal
+from sprag.workers.worker import deliver
 
 _PATIENCE = 15
 
@@ -36,8 +37,8 @@ class QueueFull(SpragError):
 class Dispatcher(Protocol):
     async def start(self) -> None: ...
 
-    async def wake(self, run_id: str) -> None:
-        """See that a worker looks at the run. Waking it twice does no harm."""
+    async def wake(self, run_id: str, *, news: bool = True) -> None:
+        """See that a worker looks at the run. Without `news`, a look that is planned or under way is enough."""
 
     async def stop(self) -> None: ...
 
@@ -143,8 +144,10 @@ class Desk:
             self._make_room()
         try:
             async with self.holding(found.id, patient=found.status not in ("running", "queued")) as run:
+                if not requeue:
+                    deliver(self.journal, run)
                 give(run)
-                for stale in (left for left in self.journal.orders(run.id) if left.message is None or not requeue):
+                for stale in (left for left in self.journal.orders(run.id) if left.message is None):
                     self.journal.drop(run.id, stale)
                 if requeue:
                     run.record(RunQueued(queue=self.queue), durable=True)
@@ -179,7 +182,7 @@ class Desk:
         unfinished = self.journal.runs(queue=self.queue, statuses=["queued", "running"], limit=1_000_000)
         idle = [run.id for run in reversed(unfinished) if run.status != "running"]
         for id in dict.fromkeys([*idle, *self.journal.with_orders(self.queue)]):
-            await self.dispatcher.wake(id)
+            await self.dispatcher.wake(id, news=False)
 
 
 def _order_id() -> str:

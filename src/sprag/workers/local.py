@@ -16,7 +16,7 @@ class LocalDispatcher:
     async def start(self) -> None:
         self._worker.start()
 
-    async def wake(self, run_id: str) -> None:
+    async def wake(self, run_id: str, *, news: bool = True) -> None:
         if run_id not in self._tasks and not self._worker.stopping:
             self._tasks[run_id] = asyncio.create_task(self._work(run_id))
 

@@ -6,9 +6,10 @@ from datetime import timedelta
 
 from temporalio import activity, workflow
 from temporalio.client import Client
-from temporalio.common import RetryPolicy
+from temporalio.common import RetryPolicy, WorkflowIDConflictPolicy
 from temporalio.envconfig import ClientConfig
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError
 from temporalio.worker import UnsandboxedWorkflowRunner
 from temporalio.worker import Worker as TemporalWorker
@@ -48,8 +49,10 @@ async def connect(address: str) -> Client:
     """TLS, the API key and the namespace come from Temporal's own variables and configuration file."""
     options = ClientConfig.load_client_connect_config()
     options["target_host"] = address
+    # Left to itself, Temporal's core writes its warnings to stdout, and stalls if nobody reads them.
+    logs = LoggingConfig(LoggingConfig.default.filter, LogForwardingConfig(logging.getLogger("temporalio")))
     try:
-        return await Client.connect(**options)
+        return await Client.connect(**options, runtime=Runtime(telemetry=TelemetryConfig(logging=logs)))
     except (RuntimeError, ValueError) as error:
         raise UsageError(f"Can't reach Temporal at {address}: {str(error)[:300]}") from None
 
@@ -62,15 +65,15 @@ class TemporalDispatcher:
     async def start(self) -> None:
         self._client = await connect(self._address)
 
-    async def wake(self, run_id: str) -> None:
+    async def wake(self, run_id: str, *, news: bool = True) -> None:
         try:
             await self._client.start_workflow(
                 RunWorkflow.run,
                 run_id,
                 id=f"{self._queue}/{run_id}",
                 task_queue=self._queue,
-                start_signal="wake",
-                task_timeout=timedelta(seconds=5),
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+                start_signal="wake" if news else None,
                 rpc_timeout=timedelta(seconds=5),
             )
         except RPCError as error:
@@ -92,12 +95,12 @@ async def work_for(client: Client, queue: str, worker: Worker, concurrency: int,
                 activity.heartbeat()
             working.result()
         except RunBusy as error:
-            raise ApplicationError(str(error)) from None
+            raise ApplicationError(str(error), category=ApplicationErrorCategory.BENIGN) from None
         finally:
             working.cancel()
             await asyncio.wait([working])
         if worker.stopping:
-            raise ApplicationError("This worker is stopping.")
+            raise ApplicationError("This worker is stopping.", category=ApplicationErrorCategory.BENIGN)
 
     worker.start()
     temporal = TemporalWorker(

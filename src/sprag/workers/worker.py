@@ -37,6 +37,16 @@ class _Taken(View):
             self.orders.add(event.order)
 
 
+def deliver(journal: SqlJournal, run: Run) -> bool:
+    """Move the messages that were left for a run into its conversation, each once."""
+    messages = [] if run.parent else [order for order in journal.orders(run.id) if order.message]
+    for order in messages:
+        if order.id not in run.view(_Taken).orders:
+            run.record(RunResumed(message=order.message, order=order.id))
+        journal.drop(run.id, order)
+    return bool(messages)
+
+
 @dataclass(frozen=True, eq=False)
 class _Inbox(Layer):
     """Between steps, it gives the model the messages that have come, and stops if the process is stopping."""
@@ -44,24 +54,16 @@ class _Inbox(Layer):
     inherited = True
     journal: SqlJournal
 
-    def deliver(self, run: Run) -> bool:
-        messages = [] if run.parent else [order for order in self.journal.orders(run.id) if order.message]
-        for order in messages:
-            if order.id not in run.view(_Taken).orders:
-                run.record(RunResumed(message=order.message, order=order.id))
-            self.journal.drop(run.id, order)
-        return bool(messages)
-
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         while True:
             output = await next(run, setup)
-            if not self.deliver(run):
+            if not deliver(self.journal, run):
                 return output
 
     async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
         if run.top.pausing:
             raise RunPaused
-        self.deliver(run)
+        deliver(self.journal, run)
         return await next(run, request)
 
     async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
@@ -120,9 +122,8 @@ class Worker:
             self.on_event(event)
 
     async def _attend(self, run: Run) -> None:
-        inbox = _Inbox(self.journal)
         if not any(order.message is None for order in self.journal.orders(run.id)):
-            self._at_work[run.id] = (run, task := asyncio.create_task(self._carry_out(run, inbox)))
+            self._at_work[run.id] = (run, task := asyncio.create_task(self._carry_out(run)))
             try:
                 while not (await asyncio.wait([task], timeout=_LOOK_EVERY))[0]:
                     self._cancel_if_ordered(run.id)
@@ -135,14 +136,14 @@ class Worker:
                 task.result()
         if cancels := [order for order in self.journal.orders(run.id) if order.message is None]:
             unfinished = run.summary.status in ("queued", "running", "waiting", "cancelled")
-            if unfinished and (inbox.deliver(run) or run.summary.status != "cancelled"):
+            if unfinished and (deliver(self.journal, run) or run.summary.status != "cancelled"):
                 run.record(RunEnded(status="cancelled", reason="The run was cancelled."))
             for order in cancels:
                 self.journal.drop(run.id, order)
 
-    async def _carry_out(self, run: Run, inbox: _Inbox) -> None:
+    async def _carry_out(self, run: Run) -> None:
         try:
-            inbox.deliver(run)
+            deliver(self.journal, run)
             fetch_outputs(run)
             async with AsyncExitStack() as held:
                 agent = self.agent_for(run.summary)
@@ -150,7 +151,7 @@ class Worker:
                     agent = await held.enter_async_context(working_copy(run, agent))
                 held.enter_context(agent.equipping(run))
                 setup = agent.setup_under(None)
-                await carry_out(run, replace(setup, layers=(inbox, *setup.layers)), RunResumed())
+                await carry_out(run, replace(setup, layers=(_Inbox(self.journal), *setup.layers)), RunResumed())
         except Exception as error:
             # The runner has recorded its own endings. What is left went wrong before it began, or took the run away.
             if not (isinstance(error, RunError) and error.run_id) or isinstance(error, RunBusy):

@@ -64,6 +64,10 @@ class Repository:
         listed = self.ask("--literal-pathspecs", "ls-files", "-z", "--", *map(str, paths))
         return {self.root / name for name in listed.split("\0") if name}
 
+    def ignored(self) -> list[str]:
+        listed = self.ask("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+        return [name.rstrip("/") for name in listed.split("\0") if name and self.folders]
+
     def tips(self) -> tuple[str, ...]:
         """HEAD, then the latest commits that other refs point to."""
         head = self.ask("rev-parse", "--verify", "--quiet", "HEAD") if self.folders else ""
