@@ -145,8 +145,8 @@ async def main(held, folder):
 
 
 if __name__ == "__main__":
-    from sprag.server.listening import allow_many_files
+    from sprag.server.listening import allow_many_runs
 
-    allow_many_files()
+    allow_many_runs()
     with tempfile.TemporaryDirectory() as temporary, ExitStack() as stack:
         asyncio.run(main(stack, Path(temporary)))

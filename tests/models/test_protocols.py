@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 
 import pytest
 from support import rules
@@ -189,6 +190,19 @@ def test_ollama_is_given_its_window_and_never_sent_more(server):
     with pytest.raises(Exception, match="window"):
         Agent("ollama:small").run_sync("word " * 20_000)
     assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("name", ["anthropic:m", "ollama:m"])
+def test_more_requests_than_one_pool_holds_are_all_under_way_at_once(server, name):
+    everyone = threading.Barrier(120, timeout=60)
+    server.otherwise = lambda _: f"Number {everyone.wait()}."
+    model = models.connect(name)
+
+    async def crowd():
+        request = Request(model, "", [], [Note("Hello.")])
+        return await asyncio.gather(*(model.reply(request, lambda _: None) for _ in range(everyone.parties)))
+
+    assert len({reply.text for reply in asyncio.run(crowd())}) == everyone.parties
 
 
 def test_a_ready_client_is_used_with_its_own_routing(server):

@@ -121,7 +121,7 @@ def worker(temporal: str, agent_name: str | None, concurrency: int | None, queue
     from sprag.workers.worker import Worker, default_concurrency
 
     with _extra("cluster"):
-        from sprag.server.listening import allow_many_files
+        from sprag.server.listening import allow_many_runs
         from sprag.workers.temporal import connect, work_for
     agent = _prepare(agent_name, temporal, overrides)
     journal = agent.journal if agent else open_journal()
@@ -136,7 +136,7 @@ def worker(temporal: str, agent_name: str | None, concurrency: int | None, queue
         say(f"Working for {temporal}, on up to {counted(slots, 'run')} at once.")
         await work_for(client, queue or "sprag", Worker(journal, source.for_run), slots, stop)
 
-    allow_many_files()
+    allow_many_runs()
     asyncio.run(work())
 
 

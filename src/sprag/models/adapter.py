@@ -5,8 +5,9 @@ import json
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from contextlib import aclosing
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -20,6 +21,8 @@ Json = dict[str, Any]
 
 # A stream that sends only keep-alives is never silent, so a whole reply has a deadline too.
 _LONGEST_REPLY = 3600
+# An SDK client scans its whole pool for each request, and makes any past its 1,000th wait.
+_REQUESTS_PER_CLIENT = 50
 _CHEAPEST = {"claude-": "claude-haiku-5-5", "gpt-6": "gpt-6-luna"}
 
 
@@ -67,7 +70,7 @@ class Adapter(ABC):
         self.context_window = context_window
         self.params = dict(params or {})
         self.silence = silence
-        self._clients: dict[asyncio.AbstractEventLoop, tuple[Any, AsyncGenerator[None, None]]] = {}
+        self._clients: dict[asyncio.AbstractEventLoop, tuple[Counter[Any], AsyncGenerator[None, None]]] = {}
 
     def encode(self, message: Message) -> list[Json]:
         """The message as this protocol's items. It must give the same items every time."""
@@ -129,38 +132,47 @@ class Adapter(ABC):
 
     async def reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         assembler = self.assembler(on_text)
-        client = await self.connection()
-        try:
-            body = await self.body(request)
-            async with asyncio.timeout(_LONGEST_REPLY), aclosing(self.stream(client, body)) as events:
-                async for event in events:
-                    assembler.take(event)
-            reply = assembler.finish()
-        except Exception as cause:
-            error = cause if isinstance(cause, ModelError) else from_exception(cause, self.url, self.key_variable)
-            error.args = (f"{self.name}: {error}",)
-            if assembler.usage.total_tokens:
-                error.usage, error.cost = assembler.usage, self.price(assembler.usage)
-            raise error from None
+        async with self.connection() as client:
+            try:
+                body = await self.body(request)
+                async with asyncio.timeout(_LONGEST_REPLY), aclosing(self.stream(client, body)) as events:
+                    async for event in events:
+                        assembler.take(event)
+                reply = assembler.finish()
+            except Exception as cause:
+                error = cause if isinstance(cause, ModelError) else from_exception(cause, self.url, self.key_variable)
+                error.args = (f"{self.name}: {error}",)
+                if assembler.usage.total_tokens:
+                    error.usage, error.cost = assembler.usage, self.price(assembler.usage)
+                raise error from None
         cost = self.price(assembler.usage) if reply.cost is None else reply.cost
         return replace(reply, usage=assembler.usage, cost=cost)
 
-    async def connection(self) -> Any:
-        """One client for each event loop, since connections belong to the loop that opened them."""
+    @asynccontextmanager
+    async def connection(self) -> AsyncIterator[Any]:
+        """Lend a client. Each event loop has its own, since connections belong to the loop that opened them."""
         if self.client:
-            return self.client
+            yield self.client
+            return
         loop = asyncio.get_running_loop()
         if loop not in self._clients:
-            self._clients[loop] = (self.new_client(), closer := self._close_with(loop))
+            self._clients[loop] = (Counter(), closer := self._close_with(loop))
             await anext(closer)
-        return self._clients[loop][0]
+        requests = self._clients[loop][0]
+        client = next((c for c, count in requests.items() if count < _REQUESTS_PER_CLIENT), None) or self.new_client()
+        requests[client] += 1
+        try:
+            yield client
+        finally:
+            requests[client] -= 1
 
     async def _close_with(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
         # A loop finishes its suspended generators as it shuts down: the one hook that it offers for this.
         try:
             yield
         finally:
-            await self._clients.pop(loop)[0].close()
+            for client in self._clients.pop(loop)[0]:
+                await client.close()
 
     def encoded(self, messages: Sequence[Message]) -> list[bytes]:
         protocol = self.protocol

@@ -80,7 +80,8 @@ class Ollama(Adapter):
 
         if self._window is None:
             try:
-                shown = await (await self.connection()).show(self.model)
+                async with self.connection() as client:
+                    shown = await client.show(self.model)
             except (ResponseError, ConnectionError):
                 return self.context_window or _DEFAULT_WINDOW
             self._parameters = shown.parameters or ""

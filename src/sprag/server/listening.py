@@ -1,5 +1,6 @@
 """Running an app under uvicorn, with an orderly end."""
 
+import gc
 import resource
 import socket
 from contextlib import suppress
@@ -11,8 +12,9 @@ from sprag.core.errors import UsageError
 from sprag.server.service import Service
 
 
-def allow_many_files() -> None:
-    """Each run holds a lock, a connection to its model and perhaps a stream."""
+def allow_many_runs() -> None:
+    """Each run holds a lock, a connection to its model and perhaps a stream, and many objects that live a step."""
+    gc.set_threshold(50_000)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65_536 if hard < 0 else min(hard, 65_536)), hard))
@@ -39,7 +41,7 @@ def serve(service: Service, app: FastAPI, listener: socket.socket) -> bool:
             service.end_streams()
             await super().shutdown(sockets)
 
-    allow_many_files()
+    allow_many_runs()
     server = Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5, backlog=2048))
     server.run([listener])
     return server.started
