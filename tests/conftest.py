@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -16,6 +17,10 @@ from sprag.testing import ScriptedModel, call
 from sprag.workspace.sandbox import trial
 
 TIERS = ["bubblewrap", "landlock"] if sys.platform == "linux" else ["sandbox-exec"]
+
+# Started in the background or under nohup, the tests would pass on to each child that it is to ignore these.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True)

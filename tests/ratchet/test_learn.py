@@ -200,3 +200,6 @@ def test_a_rule_is_read_however_it_was_saved_and_a_mistyped_one_is_named(learned
     path.with_name("No-Legacy.TOML").write_text(text.replace("adds =", "add ="))
     done = sprag("run", "Go.")
     assert (done.returncode, "No-Legacy.TOML: guard.add: there is no such setting" in done.stderr) == (2, True)
+    path.with_name("No-Legacy.TOML").write_text("\n")
+    done = sprag("check")
+    assert (done.returncode, "No-Legacy.TOML: it is empty" in done.stderr) == (2, True)

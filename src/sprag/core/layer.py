@@ -83,4 +83,6 @@ def stack(
     if not wrappers:
         return innermost
     outermost, inner = wrappers[0], stack(wrappers[1:], innermost)
+    if getattr(outermost, "__func__", None) in vars(Layer).values():
+        return inner  # it would only pass the call on
     return lambda run, value: outermost(run, value, inner)

@@ -51,6 +51,8 @@ class Rule:
     def load(cls, path: Path) -> Self:
         table, guard = RuleTable.load(path), guard_in(path)
         try:
+            if not table.model_fields_set:
+                raise UsageError("it is empty. Restore it, or delete it if the rule is to go.")
             if guard and guard.run:
                 Hook.for_guard(guard, None)
             return cls(checked_name(path.stem), path, table, guard)
