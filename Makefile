@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 unexport TASK
 export SPRAG_TASK := $(value TASK)
 
-.PHONY: demo run test test-live test-cluster cluster compliance lint constraints
+.PHONY: demo run test test-live test-cluster cluster compliance bench lint constraints
 
 demo: .venv/installed
 	@$(BIN)/sprag demo
@@ -29,6 +29,11 @@ cluster: .venv/installed-dev
 
 compliance: .venv/installed-dev
 	@$(BIN)/python -m examples.compliance_review $(ARGS)
+
+bench: .venv/installed-dev
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/faults.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
