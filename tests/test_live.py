@@ -18,10 +18,10 @@ def test_a_real_model_reads_a_file_and_reports_what_it_holds(protocol, sprag, wo
     code = str(1000 + secrets.randbelow(9000))
     (workspace / "door.txt").write_text(f"The door code is {code}.\n")
 
-    # The model is small and sampled, so it gets three tries. It can't know the code without a call.
-    for _ in range(3):
-        task = "Run the command `cat door.txt` with run_bash, and tell me the door code."
-        done = sprag("run", task, "--model", f"{protocol}:{model}", "--max-steps", "6", env=addresses, timeout=900)
+    # The model is small and sampled, so it gets several short tries. It can't know the code without a call.
+    for _ in range(6):
+        task = "Read the file door.txt and tell me the door code."
+        done = sprag("run", task, "--model", f"{protocol}:{model}", "--max-steps", "3", env=addresses, timeout=900)
         if done.returncode == 0 and code in done.stdout:
             break
 
