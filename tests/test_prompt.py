@@ -35,9 +35,10 @@ def test_what_the_layers_say():
     names = [
         found.name for found in pkgutil.iter_modules(importlib.import_module("sprag.layers").__path__, "sprag.layers.")
     ]
+    others = ["core.calls", "core.steps", "tools.shell", "workspace.denials", "workspace.slips"]
     texts = [
         f"{module}.{name}\n{value}\n"
-        for module in ["sprag.core.calls", "sprag.core.steps", "sprag.workspace.denials", *names]
+        for module in [*(f"sprag.{name}" for name in others), *names]
         for name, value in vars(importlib.import_module(module)).items()
         if name.isupper() and name[0] != "_" and isinstance(value, str)
     ]

@@ -37,12 +37,14 @@ from sprag.layers.compaction import Compaction
 from sprag.layers.delegate import Delegate
 from sprag.layers.descriptions import Descriptions
 from sprag.layers.feedback import Feedback
+from sprag.layers.giving_up import GivingUp
 from sprag.layers.guards import Guards
 from sprag.layers.handoffs import Handoffs
 from sprag.layers.hooks import Hooks
 from sprag.layers.mcp import Mcp, McpServer
 from sprag.layers.memory import Memory
 from sprag.layers.offload import Offload
+from sprag.layers.orientation import Orientation
 from sprag.layers.retry import Retry
 from sprag.layers.skills import Skills
 from sprag.layers.tracing import Tracing
@@ -68,6 +70,7 @@ def default_layers(
     return [
         Tracing(),
         memory or Memory(),
+        Orientation(),
         Skills(),
         Mcp(mcp),
         Delegate(),
@@ -75,6 +78,7 @@ def default_layers(
         Descriptions(descriptions or {}),
         Circles(),
         Compaction(summariser=summariser),
+        GivingUp(),
         ClaudeHooks(claude or ClaudeSettings()),  # it can rewrite a call, so the checks below see what will run
         Hooks(hooks),
         Hooks(guards.hooks(), title="guards"),

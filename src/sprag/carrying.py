@@ -14,10 +14,10 @@ from sprag.core.errors import RunFailed, UsageError
 from sprag.core.events import Applied, CheckpointTaken, FilesChanged, OutputKept, WorkspaceShipped
 from sprag.core.files import LARGEST_COPY, Change, Contents, Entry, merged
 from sprag.core.history import Summary
-from sprag.core.paths import inside
+from sprag.core.paths import HARNESS_FILES, inside
 from sprag.core.protocols import Journal
 from sprag.core.text import valid
-from sprag.workspace.boundary import HARNESS_FILES, is_secret
+from sprag.workspace.boundary import is_secret
 from sprag.workspace.checkpoints import objects_of
 from sprag.workspace.checkpoints.objects import blob_id
 from sprag.workspace.checkpoints.scan import Scanner, Stamp
@@ -115,7 +115,6 @@ class Carried:
     @property
     def shipped(self) -> WorkspaceShipped:
         [event] = self.journal.read(self.run_id, only=[WorkspaceShipped])
-        assert isinstance(event, WorkspaceShipped)
         return event
 
     def contents(self, entries: Sequence[Entry | None]) -> list[bytes]:
@@ -153,17 +152,11 @@ class Carried:
 
     def blobs(self) -> set[str]:
         """All that the run refers to."""
-        events = self.journal.read(self.run_id, only=[FilesChanged])
-        changes = [change for event in events if isinstance(event, FilesChanged) for change in event.changes]
-        shipments = self.journal.read(self.run_id, only=[WorkspaceShipped])
-        found = self.journal.load([event.manifest for event in shipments if isinstance(event, WorkspaceShipped)])
-        first = [blob for manifest in found.values() for _, blob in json.loads(manifest).values()]
-        outputs = [
-            event.blob for event in self.journal.read(self.run_id, only=[OutputKept]) if isinstance(event, OutputKept)
-        ]
+        changes = [change for event in self.journal.read(self.run_id, only=[FilesChanged]) for change in event.changes]
+        manifests = self.journal.load([it.manifest for it in self.journal.read(self.run_id, only=[WorkspaceShipped])])
         return {
-            *found,
-            *first,
-            *outputs,
+            *manifests,
+            *(blob for manifest in manifests.values() for _, blob in json.loads(manifest).values()),
+            *(event.blob for event in self.journal.read(self.run_id, only=[OutputKept])),
             *(side.blob for change in changes for side in (change.before, change.after) if side),
         }

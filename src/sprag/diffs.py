@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from sprag.core.batches import batched
 from sprag.core.files import Change, Contents, Entry
 from sprag.workspace.boundary import is_secret
 
@@ -23,8 +24,7 @@ class FileDiff:
 
 def diffs(store: Contents, changes: Sequence[Change]) -> Iterator[FileDiff]:
     shown = [change for change in changes if not (change.of_a_folder and change.reversible)]
-    for start in range(0, len(shown), _FILES_AT_ONCE):
-        batch = shown[start : start + _FILES_AT_ONCE]
+    for batch in batched(shown, _FILES_AT_ONCE):
         contents = iter(store.contents([side for change in batch for side in (change.before, change.after)]))
         for change in batch:
             status: Literal["added", "deleted", "modified"]

@@ -15,7 +15,7 @@ from sprag.workspace.checkpoints import forget_runs
 
 def old_runs(journal: Journal, before: datetime, *, unapplied_too: bool = False) -> list[Summary]:
     """A run that is working or waiting for a person is never old. Nor, by default, is one whose work isn't applied."""
-    found = journal.runs(limit=1_000_000_000, before=before)
+    found = journal.runs(limit=None, before=before)
     ended = [run for run in found if run.status not in ("running", "queued", "waiting")]
     return [run for run in ended if unapplied_too or not (run.queue and unapplied(journal, run.id))]
 
@@ -40,7 +40,7 @@ def prune(journal: SqlJournal, runs: list[Summary], *, transcripts: bool) -> lis
             left.append(str(error))
     if carried:
         old = {run.id for run in runs}
-        others = [run for run in journal.runs(limit=1_000_000_000) if run.queue and run.id not in old]
+        others = [run for run in journal.runs(limit=None) if run.queue and run.id not in old]
         journal.keep_only(set().union(*(Carried(journal, run.id).blobs() for run in others)), sorted(carried))
     return left
 

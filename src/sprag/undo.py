@@ -43,13 +43,6 @@ class Ledger(View):
     def since(self, step: int) -> list[Change]:
         return [change for made_at, change in self.standing if made_at > step]
 
-    @classmethod
-    def read(cls, journal: Journal, run_id: str) -> "Ledger":
-        ledger = cls()
-        for event in journal.read(run_id, only=cls.sees):
-            ledger.apply(event)
-        return ledger
-
 
 def _is_undone(item: tuple[int, Change], event: Undone) -> bool:
     return item[0] > event.to_step and not inside(Path(item[1].path), map(Path, event.kept))

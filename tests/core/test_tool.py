@@ -82,3 +82,20 @@ def test_exceptions_that_asyncio_treats_specially_are_error_results_too(play):
         await task
 
     assert [result.is_error for result in play(call("find"), call("race"), tools=[find, race]).results] == [True, True]
+
+
+def test_null_means_left_out_only_where_null_is_no_value_of_the_argument(play):
+    def find(word: str, limit: int = 5, after: int | None = 1) -> str:
+        """Find a word."""
+        return f"{word} {limit} {after}"
+
+    given, missing = play(
+        [call("find", word="a", limit=None, after=None), call("find", word=None)], tools=[find]
+    ).results
+    assert (given.text, missing.is_error) == ("a 5 None", True)
+
+
+def test_wrong_arguments_are_answered_in_words_or_with_the_schema_if_words_would_leave_something_out(play):
+    plain, nested = play([call("read_file", file="a"), call("book")], tools=[book]).results
+    assert plain.text.endswith("It takes path (string); optionally offset (integer), limit (integer).")
+    assert '"$defs"' in nested.text

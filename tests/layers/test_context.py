@@ -173,5 +173,5 @@ def test_skills_are_listed_by_description_and_loaded_on_demand(tier, play, works
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(text.encode())
     model = play([call("load_skill", name="deploy"), call("run_bash", command=f"cat {list(files)[2]}")])
-    assert model.requests[0].system.endswith("- deploy: Use when: shipping\n- pdf: Reads PDFs")
+    assert ":\n- deploy: Use when: shipping\n- pdf: Reads PDFs\n\n" in model.requests[0].system
     assert [result.text.splitlines()[0] for result in model.results] == ["Run make ship.", "The notes."]

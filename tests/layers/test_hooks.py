@@ -4,6 +4,7 @@ import json
 import pytest
 
 from sprag import Agent, Hook, RunStopped, Sandbox, UsageError
+from sprag.layers.giving_up import REMINDER
 from sprag.testing import ScriptedModel, call
 
 WRITE = call("write_file", path="a.py", content="x = 1\n")
@@ -14,7 +15,8 @@ def test_a_passing_hook_is_silent_and_a_failing_one_is_quoted_exactly(play):
         Hook("quiet", "after_edit", "echo noise; exit 5", ok=[0, 5]),
         Hook("loud", "after_edit", "printf ' a\n\tb'; false"),
     ]
-    assert play(WRITE, hooks=hooks).results[0].text == 'Created a.py (1 lines).\n\nThe hook "loud" failed:\n a\n\tb'
+    [result] = play(WRITE, hooks=hooks).results
+    assert result.text == f'Created a.py (1 line).\n\nThe hook "loud" failed:\n a\n\tb\n\n{REMINDER}'
 
 
 def test_a_command_gets_the_event_on_stdin_and_the_files_as_arguments(play):
@@ -22,7 +24,7 @@ def test_a_command_gets_the_event_on_stdin_and_the_files_as_arguments(play):
     odd, other = play(
         [call("write_file", path="-$(x) y.py", content=""), call("write_file", path="b.txt", content="")], hooks=[hook]
     ).results
-    *_, event, arguments = odd.text.splitlines()
+    *_, event, arguments = odd.text.removesuffix(REMINDER).strip().splitlines()
     assert (json.loads(event)["files"], json.loads(event)["tool"], arguments) == (
         ["-$(x) y.py"],
         "write_file",
@@ -44,9 +46,7 @@ def test_a_hook_after_a_tool_sees_the_result(play):
     async def picky(event):
         return f"Saw: {event.result}"
 
-    assert (
-        play(WRITE, hooks=[Hook("picky", "after_tool", picky)]).results[0].text.endswith("Saw: Created a.py (1 lines).")
-    )
+    assert "Saw: Created a.py (1 line).\n" in play(WRITE, hooks=[Hook("picky", "after_tool", picky)]).results[0].text
 
 
 async def never(event):

@@ -52,6 +52,12 @@ def test_a_cycle_or_the_same_failure_is_stopped_within_ten_steps(steps):
         Agent(ScriptedModel(*steps), tools=[work, fail]).run_sync("Go.")
 
 
+def test_respacing_a_command_is_no_progress(workspace):
+    model = ScriptedModel(*(call("run_bash", command=f"rm {' ' * n}-f a.txt") for n in range(12)))
+    with pytest.raises(RunStopped, match="circles"):
+        Agent(model, workspace=workspace).run_sync("Go.")
+
+
 def test_polling_whose_result_changes_goes_on(play):
     progress = itertools.count()
 

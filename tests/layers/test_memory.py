@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from sprag.testing import call
@@ -14,7 +16,7 @@ def test_instructions_come_from_the_root_down_in_every_request(play, repository)
         (repository / name).write_text(text)
     model = play(call("run_bash", command="true"), workspace=repository / "a" / "b")
     for request in model.requests:
-        assert [word for word in request.system.split() if word.isupper()] == ["ROOT", "MIDDLE", "LEAF"]
+        assert re.findall("^[A-Z]+$", request.system, re.MULTILINE) == ["ROOT", "MIDDLE", "LEAF"]
 
 
 @pytest.mark.parametrize(
@@ -22,7 +24,7 @@ def test_instructions_come_from_the_root_down_in_every_request(play, repository)
 )
 def test_the_file_is_read_however_it_was_saved(play, workspace, name, data):
     (workspace / name).write_bytes(data)
-    assert play().requests[0].system.endswith(f"{name}:\nOne.\nTwo.\n(End of {name}.)")
+    assert f"{name}:\nOne.\nTwo.\n(End of {name}.)" in play().requests[0].system
 
 
 @pytest.mark.parametrize("text", ["Use tabs.", "Use spaces."])

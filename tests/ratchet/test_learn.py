@@ -157,6 +157,7 @@ def test_a_case_is_small_holds_no_secret_and_works_in_a_teammates_clone(
     files = {
         "README.md": "Uncommitted.\n",
         "diary.txt": "private",
+        "private-by-name.txt": "",
         "local.yaml": "private",
         ".git/info/exclude": "local.yaml",
         ".env": "DB_KEY=hunter2hunter2",

@@ -16,7 +16,7 @@ def writer(content):
     """For the server: it writes the file, then answers."""
     return lambda body: (
         "Done."
-        if "Created" in json.dumps(body["input"][-1])
+        if "Created opt.py" in json.dumps(body["input"][-1])
         else use("write_file", path="opt.py", content=content(body))
     )
 
@@ -26,7 +26,7 @@ def erring(name, rate_without, rate_with, seed=0):
     rng = random.Random(seed)
 
     def step(request):
-        if not isinstance(request.messages[-1], Note) and "Created" in request.messages[-1].answers[0][1].text:
+        if not isinstance(request.messages[-1], Note) and request.messages[-1].answers[0][1].text.startswith("Created"):
             return "Done."
         rate = rate_with if LINE in request.system else rate_without
         return call("write_file", path="opt.py", content=BAD if rng.random() < rate else GOOD)

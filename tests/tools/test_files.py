@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from sprag.core.text import MASK
+from sprag.core.masking import MASK
 from sprag.testing import call
 
 

@@ -7,6 +7,7 @@ import sys
 import pytest
 from support import processes_with, unique_seconds
 
+from sprag.layers.giving_up import REMINDER
 from sprag.testing import call
 
 pytestmark = pytest.mark.usefixtures("tier")
@@ -26,7 +27,10 @@ def test_a_command_that_waits_for_input_gets_none(bash):
 def test_a_timeout_ends_the_whole_tree_and_keeps_the_output(bash):
     seconds = unique_seconds()
     result = bash(f"echo started; bash -c 'trap \"\" TERM; setsid sleep {seconds}; true'", timeout=3)
-    assert (result.is_error, result.text) == (True, "started\nThe command timed out after 3 s and was ended.")
+    assert (result.is_error, result.text) == (
+        True,
+        f"started\nThe command timed out after 3 s and was ended.\n\n{REMINDER}",
+    )
     assert processes_with(seconds) == []
 
 
@@ -41,9 +45,9 @@ def test_every_command_says_how_it_ended(play):
     commands = ["true", "echo no >&2; exit 3", "yes | head -1", "echo a\0b", f": {'x' * 300_000}; echo long"]
     assert [result.text for result in play([call("run_bash", command=command) for command in commands]).results] == [
         "(The command printed nothing.)\n[exit code 0]",
-        "no\n[exit code 3]",
+        f"no\n[exit code 3]\n\n{REMINDER}",
         "y\n[exit code 0]",
-        "The command holds a NUL character, which no shell can take.",
+        f"The command holds a NUL character, which no shell can take.\n\n{REMINDER}",
         "long\n[exit code 0]",
     ]
 
@@ -80,7 +84,7 @@ def test_git_commit_works_and_never_takes_a_secret_file(bash, repository, git, t
     result = bash(
         f"{'git init -q;' * (where == 'new')} echo a > a.txt; git add -A . && git commit -qm Added", workspace=folder
     )
-    assert result.text == "(The command printed nothing.)\n[exit code 0]"
+    assert result.text == "(The command printed nothing.)\n[exit code 0]\nCreated a.txt."
     assert git("show", "--format=%s", "--name-only", "--relative", cwd=folder).split() == ["Added", "a.txt"]
 
 

@@ -105,16 +105,16 @@ def prune(days: float, transcripts: bool, unapplied: bool, yes: bool, as_json: b
     from sprag.prune import disk_use, old_runs, prune
     from sprag.ratchet.records import trial_journal
 
-    journal = open_journal()
-    runs = old_runs(journal, datetime.now(UTC) - timedelta(days=days), unapplied_too=unapplied)
+    journal, cutoff = open_journal(), datetime.now(UTC) - timedelta(days=days)
+    runs = old_runs(journal, cutoff, unapplied_too=unapplied)
     if runs:
         confirm(f"Prune {len(runs)} runs{', transcripts included' * transcripts}?", yes=yes)
     before = disk_use()
     left = prune(journal, runs, transcripts=transcripts)
-    for trial in (
-        old_runs(trials := trial_journal(), datetime.now(UTC) - timedelta(days=days)) if transcripts and runs else ()
-    ):
-        trials.delete(trial.id)
+    if transcripts and runs:
+        trials = trial_journal()
+        for trial in old_runs(trials, cutoff):
+            trials.delete(trial.id)
     freed = max(0, before - disk_use())
     if as_json:
         print_json({"runs": [run.id for run in runs], "bytes_freed": freed, "left": left})

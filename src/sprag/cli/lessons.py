@@ -8,11 +8,11 @@ from pathlib import Path
 import click
 
 from sprag.cli.progress import describe
-from sprag.cli.terminal import can_prompt, confirm, counted, one_line, print_json, say
+from sprag.cli.terminal import can_prompt, confirm, one_line, print_json, say
 from sprag.core.errors import UsageError
 from sprag.core.history import Summary
 from sprag.core.protocols import Journal, Model
-from sprag.core.text import some
+from sprag.core.text import counted, some
 from sprag.project import Options, Project
 from sprag.project.loading import connect
 from sprag.ratchet import lines

@@ -47,9 +47,9 @@ def show(run_name: str, as_json: bool) -> None:
     from sprag.journal import open_journal
     from sprag.ratchet.records import trial_journal
 
-    journal = (
-        trial_journal() if run_name.startswith("trial-") and not open_journal().summary(run_name) else open_journal()
-    )
+    journal = open_journal()
+    if run_name.startswith("trial-") and not journal.summary(run_name):
+        journal = trial_journal()
     run = find_run(journal, run_name)
     if as_json:
         print_json({**asdict(run), "events": list(journal.read(run.id))})

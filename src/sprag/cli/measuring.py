@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sprag.cli import options
-from sprag.cli.terminal import counted, print_json, say
+from sprag.cli.terminal import print_json, say
+from sprag.core.text import counted
 
 if TYPE_CHECKING:
     from sprag.ratchet.ablate import Ablation
@@ -172,11 +173,9 @@ def _show_evaluation(report: dict[str, Any]) -> None:
 
     def rates(row: dict[str, Any]) -> str:
         low, high = row["interval"]
-        extras = f", {row['false_done']} falsely done" * bool(row["false_done"]) + f", {row['void']} void" * bool(
-            row["void"]
-        )
         passed = f"{row['passed']} of {row['trials']} passed (95% interval {low:.0%} to {high:.0%})"
-        return f"{passed}{extras}, {dollars(row['cost'])}"
+        extras = [f"{row[key]} {what}" for key, what in (("false_done", "falsely done"), ("void", "void")) if row[key]]
+        return ", ".join([passed, *extras, dollars(row["cost"])])
 
     say(f"{report['setup']}: {rates(report)}", bold=True)
     for row in report["cases"]:

@@ -4,11 +4,12 @@ import json
 import textwrap
 from typing import Any
 
-from sprag.cli.terminal import counted, one_line, say, without_colours
+from sprag.cli.terminal import one_line, say, without_colours
 from sprag.core import events
 from sprag.core.history import Summary
 from sprag.core.messages import Call
-from sprag.core.text import some
+from sprag.core.text import counted, some
+from sprag.layers.giving_up import REMINDER
 
 _LIVE_LINES = 10
 _PREFIX_NEWS = {
@@ -84,6 +85,8 @@ class Progress:
                 self.line(f"» {note.source}: {note.text if self.whole else one_line(note.text, 160)}", fg="yellow")
             case events.RunStarted(task=text) | events.RunResumed(message=str(text)) if self.whole:
                 self.line(f"> {text}", bold=True)
+            case events.TaskPrefaced() if self.whole:
+                self.line(f"» ahead of the task: {' '.join(event.text.split())}", dim=True)
             case events.RunEnded() if self.whole and event.reason:
                 self.line(f"{event.status}: {event.reason}", fg="red")
 
@@ -132,7 +135,7 @@ class Progress:
         self.calls.pop(event.call_id, None)
         self.announced.discard(event.call_id)
         # The result repeats what a failed hook has just shown.
-        text = event.result.text
+        text = event.result.text if self.whole else event.result.text.removesuffix(REMINDER)
         for output in self.hook_outputs:
             text = text.replace(f":\n{output}", ".")
         self.hook_outputs.clear()

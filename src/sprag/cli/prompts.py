@@ -15,8 +15,8 @@ from prompt_toolkit.output import create_output
 from sprag.cli.terminal import say
 from sprag.core import state
 from sprag.core.events import Asked
+from sprag.core.masking import Secrets
 from sprag.core.people import Answer
-from sprag.core.text import Secrets
 
 
 async def ask_in_place(asked: Asked) -> Answer:

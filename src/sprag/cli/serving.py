@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from sprag.cli import options
-from sprag.cli.terminal import counted, say
+from sprag.cli.terminal import say
+from sprag.core.text import counted
 
 if TYPE_CHECKING:
     from sprag.agent import Agent

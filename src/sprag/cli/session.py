@@ -72,9 +72,7 @@ def working(stored: Stored, run_id: str, journal: Journal) -> Iterator[Agent]:
 
 
 def how_to_continue(journal: Journal, run_id: str) -> str:
-    questions = Questions()
-    for event in journal.read(run_id, only=Questions.sees):
-        questions.apply(event)
+    questions = Questions.read(journal, run_id)
     if questions.pending is None:
         return f"Continue with: sprag resume {run_id}"
     if questions.pending.kind == "question":

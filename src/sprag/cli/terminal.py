@@ -25,10 +25,6 @@ def one_line(text: str, width: int) -> str:
     return line if len(line) <= width else line[: width - 1] + "…"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def say(text: str = "", *, err: bool = False, nl: bool = True, **style: Any) -> None:
     click.secho(inert(text), err=err, nl=nl, **style)
 

@@ -17,7 +17,7 @@ def replace_text(text: str, old: str, new: str, *, everywhere: bool) -> tuple[st
     pattern = re.compile(r"\r?\n".join(map(re.escape, _NEWLINE.split(old))))
     first = pattern.search(text)
     if first is None:
-        raise ToolError(f"Nothing was changed: `old` doesn't occur in the file.{_nearest(text, old)}")
+        raise ToolError(f"Nothing was changed: `old` doesn't occur in the file.{nearest(text, old)}")
     # Occurrences may overlap, as `aa` does in `aaa`.
     starts = [
         found.start()
@@ -35,12 +35,13 @@ def replace_text(text: str, old: str, new: str, *, everywhere: bool) -> tuple[st
 
 def _with_newlines(new: str, found: re.Match[str], text: str) -> str:
     """Lines end as those that they replace did; further ones as the nearest line does."""
-    nearest = _NEWLINE.search(text, found.start()) or _NEWLINE.search(text)
+    usual = _NEWLINE.search(text, found.start()) or _NEWLINE.search(text)
     endings = iter(_NEWLINE.findall(found[0]))
-    return _NEWLINE.sub(lambda own: next(endings, nearest[0] if nearest else own[0]), new)
+    return _NEWLINE.sub(lambda own: next(endings, usual[0] if usual else own[0]), new)
 
 
-def _nearest(text: str, old: str) -> str:
+def nearest(text: str, old: str) -> str:
+    """What to tell a model that looked for `old` in vain."""
     lines = _NEWLINE.split(text.removeprefix(_BOM))[:20_000]
     wanted = old.strip().splitlines() or [""]
     stripped = [line.strip()[:200] for line in lines]

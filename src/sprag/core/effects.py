@@ -10,11 +10,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from sprag.core.commands import written_files
+from sprag.core.batches import batched
 from sprag.core.edits import replace_text
 from sprag.core.errors import ToolError
 from sprag.core.files import Change
+from sprag.core.writes import written_files
 
+FILE_TOOLS = ("write_file", "edit_file")
 _WORD = re.compile(r"\w+")
 _COMMENT = re.compile(r"\s*(#(?![a-z!\[])|//|/\*|\* |-- |<!--)")
 _TEXTS_AT_ONCE = 200
@@ -58,7 +60,7 @@ def foreseen(tool: str, input: dict[str, Any], workspace: Path, project: Path, r
         for name, before, after in dict.fromkeys(written_files(input["command"])):
             names = _files_at(workspace, name) if read and after is None else []
             files += [FileEffect(relative(each), before, after) for each in names or [name]]
-    elif tool in ("write_file", "edit_file") and isinstance(path, str) and isinstance(text, str):
+    elif tool in FILE_TOOLS and isinstance(path, str) and isinstance(text, str):
         before = read(path) if read else None
         try:
             if tool == "edit_file" and read is None:
@@ -97,8 +99,7 @@ def as_text(data: bytes) -> str:
 def recorded(changes: Sequence[Change], contents: Callable[..., list[bytes]], prefix: str) -> Iterator[FileEffect]:
     """Changes with their texts. `prefix` is the workspace's path within the project."""
     files = [change for change in changes if not change.of_a_folder]
-    for start in range(0, len(files), _TEXTS_AT_ONCE):
-        batch = files[start : start + _TEXTS_AT_ONCE]
+    for batch in batched(files, _TEXTS_AT_ONCE):
         texts = map(as_text, contents([side for change in batch for side in (change.before, change.after)]))
         for change, before, after in zip(batch, texts, texts, strict=True):
             path = os.path.normpath(os.path.join(prefix, change.path))

@@ -66,6 +66,10 @@ class RunBusy(RunError):
     """Another process holds the run, or another run is writing to its workspace."""
 
 
+class GaveUp(RunFailed):
+    """The model said that it has not done the task."""
+
+
 class NotAnAnswer(RunFailed):
     """The model stopped with something that is no answer. `advice` is what to tell it."""
 

@@ -89,6 +89,13 @@ class NoteAdded(Event):
     note: Note
 
 
+class TaskPrefaced(Event):
+    """What the model reads just ahead of the task, in the same message."""
+
+    type: Literal["task_prefaced"] = "task_prefaced"
+    text: str
+
+
 class ModelCalled(Event):
     """One step, whether or not it gave a reply. A `cost` of None is unknown. `child` took it, if not this run."""
 

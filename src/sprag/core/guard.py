@@ -155,6 +155,7 @@ def rule_files(folder: Path) -> list[Path]:
 
 
 def guard_in(path: Path) -> Guard | None:
+    """The guard alone, for `sprag hook`, which has no time to validate the rest."""
     tables = [value for key, value in read_document(path).items() if key.lower() == "guard"]
     try:
         return Guard.from_table(path.stem.lower(), tables[0]) if tables else None

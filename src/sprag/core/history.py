@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from sprag.core.errors import Status
 from sprag.core.events import (
@@ -18,9 +18,13 @@ from sprag.core.events import (
     RunQueued,
     RunResumed,
     RunStarted,
+    TaskPrefaced,
     WorkspaceBuilt,
 )
 from sprag.core.messages import Call, Message, Note, Reply, Results, ToolResult, ToolSpec, Usage, without_reasoning
+
+if TYPE_CHECKING:
+    from sprag.core.protocols import Journal
 
 
 class View:
@@ -30,6 +34,13 @@ class View:
 
     def apply(self, event: Event) -> None:
         raise NotImplementedError
+
+    @classmethod
+    def read(cls, journal: "Journal", run_id: str) -> Self:
+        view = cls()
+        for event in journal.read(run_id, only=cls.sees):
+            view.apply(event)
+        return view
 
 
 @dataclass
@@ -91,6 +102,8 @@ class History(View):
                 self._add_note(note)
             case RunStarted(task=text) | RunResumed(message=str(text)):
                 self._add_note(Note(text))
+            case TaskPrefaced(text=text) if isinstance(task := self.messages[0], Note):
+                self.messages[0] = replace(task, preface=text)
             case PrefixStarted():
                 self._restart(event)
 

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, Literal, cast, get_args
 
 from sprag.core.calls import is_read_only
-from sprag.core.commands import scripts
 from sprag.core.errors import RunError, UsageError
 from sprag.core.events import GuardFired, GuardPassed, HookRan
 from sprag.core.guard import Guard
 from sprag.core.messages import Call
-from sprag.core.paths import matcher
+from sprag.core.paths import DEPENDENCY_FOLDERS, matcher
 from sprag.core.protocols import Output
 from sprag.core.run import Run
+from sprag.core.scripts import scripts
 from sprag.core.text import clip
 from sprag.core.tool import call_function
 from sprag.core.watching import watching
@@ -168,7 +168,7 @@ async def run_check(run: Run, call: Call | None, command: str, **options: Any) -
 def protect_scripts(run: Run, hook: str, names: Iterable[str], folder: Path) -> None:
     for name in names:
         # A virtualenv's programs are the project's tools, and the agent may have to install them.
-        if not {".venv", "venv", "node_modules"} & set(name.split("/")):
+        if set(name.split("/")).isdisjoint(DEPENDENCY_FOLDERS):
             run.files.protect(folder / name, f"{hook} runs it")
 
 

@@ -1,6 +1,7 @@
 """The one extension mechanism: a layer wraps the run, a model call or a tool call."""
 
 import json
+import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self, TypeVar
@@ -57,8 +58,8 @@ class Layer:
 
     @property
     def name(self) -> str:
-        """What `--without` calls it."""
-        return type(self).__name__.lower()
+        """What `--without` calls it: `ask_user` for `AskUser`."""
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
 
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         return await next(run, setup)

@@ -87,12 +87,18 @@ class Note(_Encodable):
     """Text for the model, from the user or from a layer.
 
     A note with a `topic` is a standing fact: it outlasts compaction, until a later note has the same topic.
+    A `preface` is sent ahead of the text. It describes a moment, so neither compaction nor a case keeps it.
     """
 
     text: str
     source: str = "user"
     topic: str | None = None
+    preface: str = ""
     role: Literal["note"] = "note"
+
+    @property
+    def whole(self) -> str:
+        return f"{self.preface} {self.text}" if self.preface else self.text
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from pathspec import GitIgnoreSpec
 
 from sprag.core.errors import UsageError
 
+HARNESS_FILES = ("sprag.toml", ".sprag", "AGENTS.md", "CLAUDE.md", ".mcp.json", ".claude", ".agents")
+DEPENDENCY_FOLDERS = (".venv", "venv", "node_modules")
 MAX_SETTINGS_FILE = 1_000_000
 
 

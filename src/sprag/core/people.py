@@ -47,14 +47,10 @@ async def ask(run: Run, call: Call, kind: Literal["approval", "question"], text:
             top.record(Asked(kind=kind, text=text, tool=call.name, input=input, place=place))
             answer = await call_function(top.person, questions.pending) if top.person else None
             if answer is not None:
-                top.record(as_event(answer))
+                top.record(Answered(approved=answer is True, text=clean(answer) if isinstance(answer, str) else ""))
                 return questions.answered[-1][1]
         assert questions.pending
         raise RunWaiting(questions.pending.describe())
-
-
-def as_event(answer: bool | str) -> Answered:
-    return Answered(approved=answer is True, text=clean(answer) if isinstance(answer, str) else "")
 
 
 def with_answer(result: ToolResult, answer: Answered) -> ToolResult:

@@ -5,12 +5,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar, overload
 
 from sprag.core.events import Event, TextDelta
 from sprag.core.files import Checkpoints
 from sprag.core.history import Summary
 from sprag.core.messages import Reply, Request
+
+E = TypeVar("E", bound=Event)
 
 
 class Model(Protocol):
@@ -55,12 +57,15 @@ class Journal(Protocol):
     def append(self, event: Event, owner: int, summary: Summary, *, durable: bool) -> None:
         """Raise `RunBusy` if the run has a later owner. A durable event survives a power cut."""
 
+    @overload
+    def read(self, run_id: str, *, after: int = 0, only: Sequence[type[E]]) -> Iterator[E]: ...
+    @overload
     def read(self, run_id: str, *, after: int = 0, only: Sequence[type[Event]] = ()) -> Iterator[Event]: ...
 
     def summary(self, run_id: str) -> Summary | None: ...
 
     def runs(
-        self, *, project: str | None = None, prefix: str = "", before: datetime | None = None, limit: int = 20
+        self, *, project: str | None = None, prefix: str = "", before: datetime | None = None, limit: int | None = 20
     ) -> list[Summary]:
         """Runs that no other run started, the most recently active first."""
 

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, TypeVar, cast
 from sprag.core.errors import UsageError
 from sprag.core.events import Event, NoteAdded, Notice
 from sprag.core.history import History, Summary, View
+from sprag.core.masking import Secrets
 from sprag.core.messages import Call, Note
 from sprag.core.protocols import Journal, Workspace
-from sprag.core.text import Secrets, map_strings
+from sprag.core.text import map_strings
 
 if TYPE_CHECKING:
     from sprag.core.layer import Setup
@@ -90,9 +91,7 @@ class Run:
     def view(self, kind: type[V]) -> V:
         """The run's one instance of a view: read from the journal the first time, and kept current after."""
         if kind not in self._views:
-            view = self._views[kind] = kind()
-            for event in self.journal.read(self.id, only=kind.sees):
-                view.apply(event)
+            self._views[kind] = kind.read(self.journal, self.id)
         return cast(V, self._views[kind])
 
     def tell(self, text: str, *, source: str, topic: str | None = None) -> None:

@@ -94,5 +94,5 @@ def _ended(run: Run, error: RunError) -> RunError:
 
 
 def _stored_output(run: Run, setup: Setup) -> Any:
-    ends = [event for event in run.journal.read(run.id, only=[RunEnded]) if isinstance(event, RunEnded)]
-    return setup.output.validate_python(ends[-1].output, strict=False) if setup.output else ends[-1].output
+    *_, end = run.journal.read(run.id, only=[RunEnded])
+    return setup.output.validate_python(end.output, strict=False) if setup.output else end.output

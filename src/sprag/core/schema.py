@@ -1,5 +1,6 @@
 """JSON Schema and validation errors, in the short form that a model reads best."""
 
+import json
 from typing import Any
 
 from pydantic import ValidationError
@@ -21,6 +22,22 @@ def tidy_schema(schema: Any) -> Any:
         elif key != "title":
             tidied[key] = value if key in _LITERAL else tidy_schema(value)
     return tidied
+
+
+def parameters_of(schema: dict[str, Any]) -> str:
+    """In words if they are all plain values; otherwise the schema itself."""
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if not (properties and all(isinstance(it, dict) and _is_plain(it) for it in properties.values())):
+        return json.dumps(schema)
+    needed, optional = (
+        ", ".join(f"{name} ({it['type']})" for name, it in properties.items() if (name in required) == wanted)
+        for wanted in (True, False)
+    )
+    return "; ".join(filter(None, [needed, optional and f"optionally {optional}"])) + "."
+
+
+def _is_plain(schema: dict[str, Any]) -> bool:
+    return schema.get("type") in ("string", "integer", "number", "boolean") and not {"enum", "const"} & schema.keys()
 
 
 def explain(error: ValidationError) -> str:

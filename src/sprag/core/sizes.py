@@ -18,7 +18,7 @@ async def room_for_a_result(run: Run) -> int:
 def characters(message: Message) -> int:
     """Each message and call is given some extra for its framing."""
     if isinstance(message, Note):
-        return 30 + len(message.text)
+        return 30 + len(message.whole)
     if isinstance(message, Reply):
         return 30 + len(message.text) + sum(60 + len(json.dumps(call.input)) for call in message.calls)
     return sum(60 + len(result.text) for _, result in message.answers)

@@ -18,7 +18,7 @@ from pydantic_core import to_jsonable_python
 from sprag.core.errors import ToolError, UsageError
 from sprag.core.messages import Call, ToolResult, ToolSpec
 from sprag.core.run import Run
-from sprag.core.schema import explain, tidy_schema
+from sprag.core.schema import explain, parameters_of, tidy_schema
 
 Function = Callable[..., Any]
 
@@ -79,8 +79,11 @@ class Tool:
         except (NameError, TypeError, PydanticUserError) as error:
             raise UsageError(f"The parameters of the tool {name} can't be described to a model: {error}") from None
 
+        # Many models send null for an argument that they mean to leave out.
+        defaulted = [key for key, it in schema["properties"].items() if "default" in it and _refuses_null(it)]
+
         def parse(input: dict[str, Any]) -> dict[str, Any]:
-            parsed = arguments.model_validate(input)
+            parsed = arguments.model_validate({k: v for k, v in input.items() if v is not None or k not in defaulted})
             return {str(info.alias): getattr(parsed, key) for key, info in arguments.model_fields.items()}
 
         return cls(ToolSpec(name, (doc.description or "").strip(), schema), function, parse, read_only, injected)
@@ -133,8 +136,12 @@ class Tool:
             return self.parse(input)
         except Exception as error:
             problems = explain(error) if isinstance(error, ValidationError) else str(error)
-            schema = json.dumps(self.spec.input_schema)
-            raise ToolError(f"{self.name} did not run. Invalid arguments: {problems}\nIt takes: {schema}") from None
+            advice = f"Call it again. It takes {parameters_of(self.spec.input_schema)}"
+            raise ToolError(f"{self.name} did not run. Invalid arguments: {problems}\n{advice}") from None
+
+
+def _refuses_null(schema: Mapping[str, Any]) -> bool:
+    return "type" in schema and schema["type"] != "null"
 
 
 def _fields(function: Function, hints: Mapping[str, Any], described: Mapping[str, str | None]) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from psycopg.conninfo import conninfo_to_dict
 
 from sprag.core.errors import SpragError, UsageError
 from sprag.core.events import Event, TextDelta
+from sprag.core.masking import Secrets, passwords_in
 from sprag.core.protocols import Watcher
-from sprag.core.text import Secrets, passwords_in, valid
+from sprag.core.text import valid
 from sprag.journal.sql import FORMAT, SCHEMA, SqlJournal, busy
 
 LEASE = 10
@@ -125,8 +126,8 @@ class PostgresJournal(SqlJournal):
     def _publish(self, run_id: str, delta: TextDelta | None) -> None:
         if delta is None:
             self._query("SELECT pg_notify('sprag', ?)", run_id)
-        for start in range(0, len(delta.text), _LONGEST_DELTA) if delta else ():
-            assert delta
+            return
+        for start in range(0, len(delta.text), _LONGEST_DELTA):
             piece = delta.model_copy(update={"text": valid(delta.text[start : start + _LONGEST_DELTA])})
             self._query("SELECT pg_notify('sprag', ?)", piece.model_dump_json())
 

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import datetime
-from itertools import islice
-from typing import Any
+from typing import Any, overload
 
 from pydantic import TypeAdapter
 
+from sprag.core.batches import batched
 from sprag.core.errors import RunBusy, UsageError
 from sprag.core.events import Event, TextDelta, decode
 from sprag.core.history import Summary
-from sprag.core.protocols import Order, Watcher
+from sprag.core.protocols import E, Order, Watcher
 
 FORMAT = 1
 # `events` is the truth. `runs` holds each run's owner, and its summary so that listing is quick.
@@ -84,6 +84,10 @@ class SqlJournal(ABC):
         sql = f"SELECT seq, type, data FROM events WHERE run = ? AND seq > ? {of_type} ORDER BY seq LIMIT {PAGE}"
         return self._query(sql, run_id, after, *types)
 
+    @overload
+    def read(self, run_id: str, *, after: int = 0, only: Sequence[type[E]]) -> Iterator[E]: ...
+    @overload
+    def read(self, run_id: str, *, after: int = 0, only: Sequence[type[Event]] = ()) -> Iterator[Event]: ...
     def read(self, run_id: str, *, after: int = 0, only: Sequence[type[Event]] = ()) -> Iterator[Event]:
         while True:
             rows = self.rows(run_id, after=after, only=only)
@@ -108,7 +112,7 @@ class SqlJournal(ABC):
         since: datetime | None = None,
         older_than: Summary | None = None,
         by_start: bool = False,
-        limit: int = 20,
+        limit: int | None = 20,
     ) -> list[Summary]:
         scopes = {name: value for name, value in (("project", project), ("queue", queue)) if value is not None}
         pattern = search.lower().replace("\\", r"\\").replace("%", r"\%").replace("_", r"\_").replace("\0", "")
@@ -126,8 +130,10 @@ class SqlJournal(ABC):
         # With a prefix, the index of ids is the one to use.
         where = " AND ".join(["COALESCE(parent, '') = ''" if prefix else "parent = ''", "summary IS NOT NULL", *used])
         order = "started DESC, id DESC" if by_start else "active DESC"
-        sql = f"SELECT summary FROM runs WHERE {where} ORDER BY {order} LIMIT ?"
-        return [self._current(text) for (text,) in self._query(sql, *(v for vs in used.values() for v in vs), limit)]
+        sql = f"SELECT summary FROM runs WHERE {where} ORDER BY {order}" + (
+            "" if limit is None else f" LIMIT {limit:d}"
+        )
+        return [self._current(text) for (text,) in self._query(sql, *(v for vs in used.values() for v in vs))]
 
     def counts(self, queue: str) -> dict[str, int]:
         return dict(self._query("SELECT status, count(*) FROM runs WHERE queue = ? GROUP BY status", queue))
@@ -177,7 +183,7 @@ class SqlJournal(ABC):
         return set(ids) - {id for (id,) in self._blob_rows("id", ids)}
 
     def store(self, blobs: Mapping[str, bytes]) -> None:
-        for batch in _batches(list(blobs), 50):
+        for batch in batched(list(blobs), 50):
             values = [value for id in batch for value in (id, zlib.compress(blobs[id], 1))]
             self._query(
                 f"INSERT INTO blobs VALUES {', '.join(['(?, ?)'] * len(batch))} ON CONFLICT DO NOTHING", *values
@@ -187,17 +193,17 @@ class SqlJournal(ABC):
         return {id: zlib.decompress(data) for id, data in self._blob_rows("id, data", ids)}
 
     def keep_only(self, wanted: set[str], among: Sequence[str]) -> None:
-        for batch in _batches([id for id in among if id not in wanted], PAGE):
+        for batch in batched([id for id in among if id not in wanted], PAGE):
             self._query(f"DELETE FROM blobs WHERE id IN ({_marks(batch)})", *batch)
 
     def _blob_rows(self, columns: str, ids: Sequence[str]) -> Iterator[Any]:
-        for batch in _batches(ids, PAGE):
+        for batch in batched(ids, PAGE):
             yield from self._query(f"SELECT {columns} FROM blobs WHERE id IN ({_marks(batch)})", *batch)
 
     def copy_to(self, other: "SqlJournal") -> int:
         """Copy what the other journal lacks, and count the events. It can be repeated, or resumed after a crash."""
         copied = 0
-        for batch in _batches([id for (id,) in self._query("SELECT id FROM blobs")], 50):
+        for batch in batched([id for (id,) in self._query("SELECT id FROM blobs")], 50):
             other.store(self.load(sorted(other.missing(batch))))
         for (id,) in self._query("SELECT id FROM runs WHERE summary IS NOT NULL ORDER BY started"):
             with self.claim(id), other.claim(id) as owner:
@@ -241,9 +247,3 @@ def _columns(summary: Summary, time: datetime) -> dict[str, Any]:
 
 def _marks(values: Sequence[object]) -> str:
     return ", ".join("?" * len(values))
-
-
-def _batches(values: Sequence[str], size: int) -> Iterator[list[str]]:
-    rest = iter(values)
-    while batch := list(islice(rest, size)):
-        yield batch

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 
 from sprag.core.commands import plain_commands, with_folders
+from sprag.core.effects import FILE_TOOLS
 from sprag.core.errors import ToolError
 from sprag.core.files import LARGEST_COPY
 from sprag.core.layer import Layer, NextTool
@@ -52,7 +53,7 @@ class Approvals(Layer):
             yield "what this tool does can't be undone"
         if run.workspace and call.name == "run_bash":
             yield from self._command_reasons(run, call)
-        elif run.workspace and call.name in ("write_file", "edit_file"):
+        elif run.workspace and call.name in FILE_TOOLS:
             try:
                 reason = run.workspace.why_protected(
                     run.workspace.locate(call.input["path"], write=True, approved=True)

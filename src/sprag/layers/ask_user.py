@@ -29,10 +29,6 @@ class AskUser(Layer):
 
     always: bool = False
 
-    @property
-    def name(self) -> str:
-        return "ask_user"
-
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         wanted = self.always or run.workspace or run.top.person
         return await next(run, setup.adding(tools=[_ASK_USER]) if wanted else setup)

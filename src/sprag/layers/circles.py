@@ -9,7 +9,7 @@ from sprag.core.errors import RunStopped
 from sprag.core.events import CallFinished, Event, NoteAdded, Replied, RunResumed
 from sprag.core.history import View
 from sprag.core.layer import Layer, NextModel
-from sprag.core.messages import Call, Reply, Request
+from sprag.core.messages import Call, Reply, Request, ToolResult
 from sprag.core.run import Run
 
 WARNING = (
@@ -17,6 +17,15 @@ WARNING = (
     "Try something different, or give your answer and say what is in the way."
 )
 _DURATION = re.compile(r"\b\d{1,6}\.\d{1,6} ?(s|ms|sec|seconds)\b")
+
+
+def _gist(call: Call, result: ToolResult) -> int:
+    """Equal for a call that is made again, even with other spacing in its command, and for a failure that recurs."""
+    # A search that finds nothing fails in silence, and the next search is a new one.
+    if result.is_error and "printed nothing" not in result.text:
+        return hash((call.name, _DURATION.sub("", result.text)))
+    input = call.input | {"command": str(call.input.get("command", "")).split()}
+    return hash((call.name, json.dumps(input, sort_keys=True), result.text))
 
 
 class _Progress(View):
@@ -36,15 +45,7 @@ class _Progress(View):
                 self.calls = {call.id: call for call in reply.calls}
                 self.stale += 1
             case CallFinished(result=result):
-                call = self.calls[event.call_id]
-                # A search that finds nothing fails in silence, and the next search is a new one.
-                arguments = (
-                    ""
-                    if result.is_error and "printed nothing" not in result.text
-                    else json.dumps(call.input, sort_keys=True)
-                )
-                seen = hash((call.name, arguments, _DURATION.sub("", result.text) if result.is_error else result.text))
-                if seen not in self.recent:
+                if (seen := _gist(self.calls[event.call_id], result)) not in self.recent:
                     self.recent.append(seen)
                     self.stale, self.warned = 0, False
             case NoteAdded(note=note) if note.text == WARNING:

@@ -14,6 +14,7 @@ from sprag.core.events import (
     Replied,
     RunResumed,
     RunStarted,
+    TaskPrefaced,
 )
 from sprag.core.history import History, View
 from sprag.core.layer import Layer, NextModel
@@ -39,7 +40,7 @@ _ALWAYS_FITS = 3000
 class _Size(View):
     """The next request's size in tokens: the last one's as reported, plus a cautious guess at what came since."""
 
-    sees = (RunStarted, RunResumed, PrefixStarted, Replied, CallFinished, NoteAdded, ModelCalled)
+    sees = (RunStarted, RunResumed, TaskPrefaced, PrefixStarted, Replied, CallFinished, NoteAdded, ModelCalled)
 
     def __init__(self) -> None:
         self.fixed = self.characters = self.reported = self.reported_at = 0
@@ -55,6 +56,8 @@ class _Size(View):
         match event:
             case RunStarted(task=text) | RunResumed(message=str(text)) | NoteAdded(note=Note(text=text)):
                 self.characters += characters(Note(text))
+            case TaskPrefaced(text=text):
+                self.characters += len(text)
             case CallFinished():
                 self.characters += 60 + len(event.result.text)
             case Replied(reply=reply):
@@ -169,7 +172,7 @@ def _kept(messages: Sequence[Message]) -> list[Message]:
         if isinstance(message, Results):
             kept += [Note(result.from_user) for _, result in message.answers if result.from_user]
         elif isinstance(message, Note) and (message.source == "user" or standing.get(message.topic or "") is message):
-            kept.append(message)
+            kept.append(replace(message, preface=""))
     return kept
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sprag.core import state
-from sprag.core.effects import Effect, as_text, foreseen, reader, recorded
+from sprag.core.effects import FILE_TOOLS, Effect, as_text, foreseen, reader, recorded
 from sprag.core.errors import ToolError
 from sprag.core.events import CheckpointTaken, Event, FilesChanged, GuardFired, GuardPassed
 from sprag.core.files import Change, Entry
@@ -41,7 +41,6 @@ while (($#)); do
 done"""
 _MOST_UNSTAGED = 500
 _Fired = dict[str, tuple[Guard, list[Hit]]]
-_FILE_TOOLS = ("write_file", "edit_file")
 
 
 class _Origins(View):
@@ -89,7 +88,7 @@ class Guards(Layer):
             return await next(run, call)
         if fired := await self._judge(run, call, self._foreseen(run, call), "blocked"):
             return ToolResult(BLOCKED.format(reports=_reports(fired)), is_error=True)
-        if call.name in _FILE_TOOLS or run.workspace is None:
+        if call.name in FILE_TOOLS or run.workspace is None:
             return await next(run, call)
         if not run.checkpointing:
             run.notify("Without the checkpoints layer, guards can't see what commands do to files.")
@@ -128,7 +127,7 @@ class Guards(Layer):
         return os.path.relpath(run.files.root, run.folder(self.folder))
 
     def _foreseen(self, run: Run, call: Call) -> Effect | None:
-        if call.name not in _FILE_TOOLS or run.workspace is None:
+        if call.name not in FILE_TOOLS or run.workspace is None:
             return Effect(call.name, call.input)
         try:
             run.files.locate(call.input["path"], write=True, approved=True)

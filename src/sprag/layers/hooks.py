@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from sprag.core.commands import scripts
 from sprag.core.commits import checking_commits
 from sprag.core.errors import RunStopped, UsageError
 from sprag.core.events import HookRan
@@ -15,6 +14,7 @@ from sprag.core.layer import Layer, NextRun, NextTool, Setup, owner
 from sprag.core.messages import Call, ToolResult
 from sprag.core.paths import matcher
 from sprag.core.run import Run
+from sprag.core.scripts import scripts
 from sprag.core.text import clip, some
 from sprag.core.watching import changes_by, take_back
 

@@ -117,7 +117,7 @@ def _model_attributes(name: str) -> dict[str, str]:
 
 def _message(message: Message) -> dict[str, Any]:
     if isinstance(message, Note):
-        return {"role": "user", "parts": [{"type": "text", "content": message.text}]}
+        return {"role": "user", "parts": [{"type": "text", "content": message.whole}]}
     if isinstance(message, Reply):
         calls = [
             {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.input} for call in message.calls

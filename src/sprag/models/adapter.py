@@ -79,7 +79,7 @@ class Adapter(ABC):
         return self.encode_reply(message) if isinstance(message, Reply) else self.encode_results(message)
 
     def encode_note(self, note: Note) -> Json:
-        return {"role": "user", "content": note.text}
+        return {"role": "user", "content": note.whole}
 
     @abstractmethod
     def encode_reply(self, reply: Reply) -> list[Json]:

@@ -135,7 +135,7 @@ class Anthropic(Adapter):
         return self.envelope(fields, "messages", items)
 
     def encode_note(self, note: Note) -> Json:
-        return {"role": "user", "content": [{"type": "text", "text": note.text}]}
+        return {"role": "user", "content": [{"type": "text", "text": note.whole}]}
 
     def encode_reply(self, reply: Reply) -> list[Json]:
         blocks = _blocks(reply)

@@ -80,28 +80,26 @@ class OpenAI(OpenAIAdapter):
         return self.envelope(fields, "input", self.encoded(request.messages))
 
     def encode_reply(self, reply: Reply) -> list[Json]:
-        return _items(reply)
+        plain = [{"role": "assistant", "content": reply.text}, *({"type": "function_call"} for _ in reply.calls)]
+        calls = iter(reply.calls)
+        items: list[Json] = []
+        for item in reply.native.get("openai", plain):
+            if item.get("type") == "function_call" and (call := next(calls, None)):
+                items.append(
+                    item | {"call_id": call_id(call), "name": call.name, "arguments": dump(call.input).decode()}
+                )
+            elif item.get("type") != "function_call" and (item.get("role") != "assistant" or reply.text.strip()):
+                items.append(item)
+            else:
+                _drop_trailing_reasoning(items)
+        _drop_trailing_reasoning(items)
+        return items
 
     def encode_results(self, results: Results) -> list[Json]:
         return [
             {"type": "function_call_output", "call_id": call_id(call), "output": result_text(result)}
             for call, result in results.answers
         ]
-
-
-def _items(reply: Reply) -> list[Json]:
-    plain = [{"role": "assistant", "content": reply.text}, *({"type": "function_call"} for _ in reply.calls)]
-    calls = iter(reply.calls)
-    items: list[Json] = []
-    for item in reply.native.get("openai", plain):
-        if item.get("type") == "function_call" and (call := next(calls, None)):
-            items.append(item | {"call_id": call_id(call), "name": call.name, "arguments": dump(call.input).decode()})
-        elif item.get("type") != "function_call" and (item.get("role") != "assistant" or reply.text.strip()):
-            items.append(item)
-        else:
-            _drop_trailing_reasoning(items)
-    _drop_trailing_reasoning(items)
-    return items
 
 
 def _drop_trailing_reasoning(items: list[Json]) -> None:

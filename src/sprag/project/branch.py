@@ -8,11 +8,10 @@ from pathlib import Path
 
 from sprag.core import state
 from sprag.core.errors import SpragError, UsageError
-from sprag.core.paths import child, from_root
+from sprag.core.paths import HARNESS_FILES, child, from_root
 from sprag.core.text import some
 from sprag.project.files import Project
 from sprag.workspace import Sandbox, open_workspace
-from sprag.workspace.boundary import HARNESS_FILES
 from sprag.workspace.checkpoints.scan import CACHES
 from sprag.workspace.toolchains import trusted_program
 

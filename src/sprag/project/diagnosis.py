@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Literal
 
 from sprag.core.errors import ModelError, SpragError
+from sprag.core.masking import Secrets
 from sprag.core.messages import Note, Request
-from sprag.core.text import Secrets, clip
+from sprag.core.text import clip
 from sprag.journal import open_journal
 from sprag.layers.mcp.connection import Connection
 from sprag.project.files import Project

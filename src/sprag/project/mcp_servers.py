@@ -78,9 +78,9 @@ class McpFile:
 
     def _server(self, name: str, entry: _Entry, folder: Path, project: Path) -> McpServer:
         def value_of(variable: re.Match[str]) -> str:
-            value = (
-                os.environ.get(variable[1]) or variable[2] if variable[2] is not None else os.environ.get(variable[1])
-            )
+            value, default = os.environ.get(variable[1]), variable[2]
+            if not value and default is not None:
+                return default
             if value is None:
                 self.warnings.append(f"The MCP server {name} uses {variable[0]}, which is not set.")
             return variable[0] if value is None else value

@@ -1,4 +1,4 @@
-"""Trying a hook's command on the project as it is today, for `init` and `doctor`."""
+"""Running a hook's command outside any run: for `init`, `doctor`, and the ratchet's proofs and checks."""
 
 import asyncio
 import json
@@ -9,9 +9,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from sprag.core.hook import HookEvent
+from sprag.core.masking import Secrets
 from sprag.core.paths import matcher
 from sprag.core.protocols import Output
-from sprag.core.text import Secrets
 from sprag.project.files import Project
 from sprag.project.loading import Options, sandbox_for
 from sprag.project.settings import HookTable

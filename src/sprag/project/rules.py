@@ -10,7 +10,7 @@ from pydantic import Field
 
 from sprag.core.documents import AnyCase, Table, Version
 from sprag.core.errors import UsageError
-from sprag.core.guard import Guard, guard_in
+from sprag.core.guard import Guard
 from sprag.core.hook import Hook
 
 Day = Annotated[date, Field(strict=False)]
@@ -49,10 +49,11 @@ class Rule:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        table, guard = RuleTable.load(path), guard_in(path)
+        table = RuleTable.load(path)
         try:
             if not table.model_fields_set:
                 raise UsageError("it is empty. Restore it, or delete it if the rule is to go.")
+            guard = None if table.guard is None else Guard.from_table(path.stem.lower(), table.guard)
             if guard and guard.run:
                 Hook.for_guard(guard, None)
             return cls(checked_name(path.stem), path, table, guard)

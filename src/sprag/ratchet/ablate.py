@@ -23,7 +23,6 @@ from sprag.ratchet.verdicts import TRIALS, Result, Tally, Verdict, decide, fill
 STEPS = 4
 WHOLE_RUN_STEPS = 15  # a guess, for the estimate of cost
 TRIES_TO_REPRODUCE = 10
-_ARMS = ("with_line", "without_line")
 
 
 @dataclass
@@ -42,11 +41,8 @@ class Ablation:
     proposal: str | None = None
 
     def as_json(self) -> dict[str, Any]:
-        arms = {
-            name: asdict(tally) | {"upper_bound": round(tally.bound, 4)}
-            for name in _ARMS
-            for tally in [getattr(self, name)]
-        }
+        tallies = {"with_line": self.with_line, "without_line": self.without_line}
+        arms = {name: asdict(tally) | {"upper_bound": round(tally.bound, 4)} for name, tally in tallies.items()}
         return asdict(self) | arms | {"scope": f"This speaks for the case {self.case or self.rule} alone."}
 
 

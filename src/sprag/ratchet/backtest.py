@@ -6,8 +6,8 @@ from datetime import datetime
 
 from sprag.core.guard import Guard
 from sprag.core.history import Summary
+from sprag.core.masking import Secrets
 from sprag.core.protocols import Journal
-from sprag.core.text import Secrets
 from sprag.project import Project
 from sprag.ratchet.deeds import Record
 
@@ -35,7 +35,7 @@ class Backtest:
 
 
 def project_runs(journal: Journal, project: Project) -> list[Summary]:
-    return journal.runs(project=str(project.root), limit=1_000_000_000)
+    return journal.runs(project=str(project.root), limit=None)
 
 
 def backtest(journal: Journal, project: Project, guards: Sequence[Guard]) -> Backtest:

@@ -1,59 +1,48 @@
 """Cutting a case from a run. Cases get committed, so they are small and hold no secrets."""
 
 import json
-import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 from pydantic import BaseModel
 
-from sprag.core.commands import commands
-from sprag.core.effects import Effect, FileEffect, as_text, foreseen, only_in, reader
-from sprag.core.errors import RunFailed, UsageError
-from sprag.core.events import CheckpointTaken, FilesChanged, RunResumed
-from sprag.core.files import Entry
+from sprag.core.effects import Effect, FileEffect, only_in
+from sprag.core.errors import UsageError
+from sprag.core.events import RunResumed
 from sprag.core.guard import Guard
 from sprag.core.history import History
-from sprag.core.messages import Message, Note, Reply, Results
-from sprag.core.paths import inside, matcher
-from sprag.core.text import Secrets, clip, map_strings, mask_lookalikes, some
+from sprag.core.masking import Secrets, mask_lookalikes
+from sprag.core.messages import Message, Reply, Results
+from sprag.core.text import clip, map_strings
 from sprag.project import Project
 from sprag.ratchet.cases import HERE, CaseTable, Conversation, Incident, file_of
 from sprag.ratchet.deeds import Deed, Record
-from sprag.ratchet.scratch import Checkout, put, scratch_folder
+from sprag.ratchet.patches import Patches
 from sprag.workspace import Sandbox, open_workspace
-from sprag.workspace.boundary import HARNESS_FILES, is_secret
-from sprag.workspace.checkpoints.objects import blob_id
-from sprag.workspace.repository import Repository
+from sprag.workspace.boundary import is_secret
 
-LARGEST_FILE = 200_000
 LARGEST_CASE = 5_000_000
 _LONGEST_RESULT = 8_000
-_ONLY_NAMING = {"ls", "echo", "printf", "stat", "test", "du", "find", "file"}
-_NO_CHECKPOINTS = "The run has no checkpoints, so what commands did to files, and uncommitted changes, are missing."
 
 
 @dataclass
 class Cut:
     """A case that is not saved yet: its files, and the paths of the workspace that its patches hold."""
 
-    files: dict[str, bytes] = field(default_factory=dict)
-    paths: list[str] = field(default_factory=list)
-    lacks: list[str] = field(default_factory=list)
+    files: dict[str, bytes]
+    paths: list[str]
+    lacks: list[str]
 
 
 class Cutter:
     def __init__(self, project: Project, record: Record, include: Sequence[str] = ()) -> None:
         self.project = project
         self.record = record
-        self.repository = Repository.at(project.root)
-        self.prefix = os.path.relpath(project.base / record.prefix, project.root)
-        self.cut = Cut()
-        self._included = matcher(include)
+        self.include = include
         self._secrets = Secrets()
         with open_workspace(project.root, project.root, Sandbox(), "cutting") as workspace:
             self._from_files = dict(workspace.secrets())
@@ -70,34 +59,35 @@ class Cutter:
     def make(self, deed: Deed | None, effect: Effect | None, guard: Guard | None, check: str) -> Cut:
         """With a `deed`, the case can be forked just before it."""
         journal, summary = self.record.journal, self.record.summary
-        commit = self._commit()
-        self._patches(commit, deed)
+        patches = Patches(self.project, self.record, self.include, self.masked)
+        patches.make(commit := patches.commit(), deed)
+        cut = Cut(patches.files, sorted(patches.paths), patches.lacks)
         if deed:
-            self._add(Conversation(messages=list(self._conversation(deed))))
+            self._add(cut, Conversation(messages=list(self._conversation(deed))))
         if guard and effect:
-            self._add(Incident(effect=_essentials(effect, guard)))
+            self._add(cut, Incident(effect=_essentials(effect, guard)))
         later = [e for e in journal.read(summary.id, only=[RunResumed]) if not deed or e.time <= deed.time]
-        then = [event.message for event in later if isinstance(event, RunResumed) and event.message]
+        then = [event.message for event in later if event.message]
         said = self.shareable({"task": summary.task, "then": then})
         table = CaseTable(
             **said,
             check=check,
             commit=commit,
-            workspace=self.prefix,
+            workspace=patches.prefix,
             model=summary.model,
             step=deed.step if deed else None,
-            lacks=self.cut.lacks,
+            lacks=cut.lacks,
         )
-        self.cut.files["case.toml"] = tomlkit.dumps({"version": 1} | table.model_dump(exclude_defaults=True)).encode()
-        if (size := sum(map(len, self.cut.files.values()))) > LARGEST_CASE:
+        cut.files["case.toml"] = tomlkit.dumps({"version": 1} | table.model_dump(exclude_defaults=True)).encode()
+        if (size := sum(map(len, cut.files.values()))) > LARGEST_CASE:
             raise UsageError(
                 f"The case would be {size:,} bytes, over the limit of {LARGEST_CASE:,}. Cut it at an earlier step."
             )
-        return self.cut
+        return cut
 
-    def _add(self, part: BaseModel) -> None:
+    def _add(self, cut: Cut, part: BaseModel) -> None:
         data = self.shareable(part.model_dump(mode="json"))
-        self.cut.files[file_of(type(part))] = json.dumps(data, indent=1, ensure_ascii=False).encode() + b"\n"
+        cut.files[file_of(type(part))] = json.dumps(data, indent=1, ensure_ascii=False).encode() + b"\n"
 
     def _conversation(self, deed: Deed) -> Iterator[Message]:
         """Without reasoning, and without instructions: a trial gets the project's present ones."""
@@ -113,150 +103,8 @@ class Cutter:
                 yield Results(
                     tuple((call, replace(it, text=clip(it.text, _LONGEST_RESULT))) for call, it in message.answers)
                 )
-            elif not (isinstance(message, Note) and message.source == "memory"):
-                yield message
-
-    def _commit(self) -> str:
-        """The commit that the run started from; if it has been rewritten since, its newest ancestor that is left."""
-        if not self.repository.folders:
-            return ""
-        then = f"--before={self.record.summary.started:%Y-%m-%dT%H:%M:%S%z}"
-        start = next(iter(self.record.commits), "") or self.repository.ask("rev-list", "-1", then, "HEAD")
-        return self.repository.ask("merge-base", start or "HEAD", "HEAD")
-
-    def _patches(self, commit: str, deed: Deed | None) -> None:
-        with scratch_folder() as root:
-            checkout = Checkout(root, self.project)
-            if commit:
-                checkout.start_from(commit)
-            trees = [checkout.tree()]
-            for moment in [None, deed] if deed else [None]:
-                self._bring_to(root, moment)
-                trees.append(checkout.tree())
-            # With no context, a patch holds nothing but what changed.
-            options = ["diff", "--binary", "--unified=0", "--no-renames"]
-            for name, before, after in zip(["start.patch", "before.patch"], trees, trees[1:], strict=False):
-                if patch := checkout.git(*options, before, after):
-                    self.cut.files[name] = patch
-                    changed = checkout.git(*options[:1], "--name-only", "-z", "--no-renames", before, after)
-                    self.cut.paths += filter(None, as_text(changed).split("\0"))
-        self.cut.paths = sorted(set(self.cut.paths))
-
-    def _lacks(self, text: str) -> None:
-        if text not in self.cut.lacks:
-            self.cut.lacks.append(text)
-
-    def _bring_to(self, root: Path, deed: Deed | None) -> None:
-        """Make the scratch folder what the workspace was at the start, or just before a deed."""
-        workspace = root / self.prefix
-        try:
-            entries = self._entries(deed)
-        except RunFailed:
-            entries = None
-        if entries is None:
-            self._lacks(_NO_CHECKPOINTS)
-            self._replay(workspace, deed)
-            return
-        present = {
-            os.path.relpath(f"{top}/{name}", workspace) for top, _, names in os.walk(workspace) for name in names
-        }
-        present = {name for name in present if ".git" not in Path(name).parts}
-        wanted = [name for name in self._belonging(entries, present) if _differs(workspace / name, entries[name])]
-        too_large = []
-        for name, data in zip(wanted, self.record.objects.contents([entries[name] for name in wanted]), strict=True):
-            if len(data) > LARGEST_FILE:
-                too_large.append(name)
-            else:
-                self._put(workspace, name, data, executable=bool(entries[name].mode & 0o100))
-        for name in present - entries.keys():
-            if (workspace / name).lstat().st_size <= LARGEST_FILE:
-                put(workspace, name, None)
-        if too_large:
-            self._lacks(f"Changes to files of over {LARGEST_FILE:,} bytes are left out: {some(too_large)}.")
-
-    def _put(self, workspace: Path, name: str, data: bytes, *, executable: bool = False) -> None:
-        text = data.decode(errors="replace")
-        masked = data if b"\0" in data or (hidden := self.masked(text)) == text else hidden.encode()
-        put(workspace, name, masked, executable=executable)
-
-    def _entries(self, deed: Deed | None) -> dict[str, Entry] | None:
-        """The files at the first checkpoint after that moment; failing that, as the last one left them."""
-        events = self.record.checkpoints
-        taken = [event for event in events if isinstance(event, CheckpointTaken) and event.cause != "undo"]
-        if not taken:
-            return None
-        later = [event for event in taken if deed is None or event.time >= deed.time]
-        entries = self.record.objects.listing((later or taken[-1:])[0].tree)
-        last = (
-            []
-            if later
-            else [event for event in events if isinstance(event, FilesChanged) and event.seq > taken[-1].seq]
-        )
-        for change in last[0].changes if last else ():
-            entries.pop(change.name, None)
-            entries |= {change.name: change.after} if change.after and change.after.blob else {}
-        return entries
-
-    def _touched(self) -> set[str]:
-        """What the run changed or read, less what git ignores: that is private unless the user includes it."""
-        names = {change.name for deed in self.record.deeds for change in deed.changes or ()}
-        for call in (deed.call for deed in self.record.deeds):
-            used = [words for words in commands(Effect(call.name, call.input).command) if words[0] not in _ONLY_NAMING]
-            words = [word for words in used for word in words]
-            named = [name for name in (call.input.get("path"), *words) if isinstance(name, str) and name]
-            names |= {os.path.relpath(self.record.workspace / name, self.record.workspace) for name in named}
-        names |= {word.strip(".,;:!?'\"`()") for word in self.record.summary.task.split()}
-        top = self.project.root / self.prefix
-        ignored = [self.project.root / name for name in self.repository.ignored()]
-        return {name for name in names if not inside(Path(os.path.normpath(top / name)), ignored)}
-
-    def _belonging(self, entries: dict[str, Entry], present: set[str]) -> list[str]:
-        """Tracked files, and untracked ones only if the run touched them or the user asks for them."""
-        staged = self.repository.tracks([self.project.root / self.prefix])
-        known = present | self._touched() | {os.path.relpath(path, self.project.root / self.prefix) for path in staged}
-        files = [name for name, entry in entries.items() if entry.is_file and _may_share(name)]
-        kept = [name for name in files if name in known or self._included.match_file(name)]
-        if len(kept) < len(files) and not self.repository.folders:
-            self._lacks("Without git, the files that the run never touched are left out. --include adds some.")
-        return kept
-
-    def _replay(self, workspace: Path, deed: Deed | None) -> None:
-        """With no checkpoints, the calls themselves are all there is to go on, and the files that they named."""
-        workspace.mkdir(parents=True, exist_ok=True)
-        if deed is None:
-            self._replay_start(workspace)
-        for earlier in self.record.deeds if deed else ():
-            if deed and earlier.step < deed.step and earlier.call.name != "run_bash":
-                input = map_strings(
-                    earlier.call.input, lambda text: text.replace(str(self.record.workspace), str(workspace))
-                )
-                for file in foreseen(earlier.call.name, input, workspace, workspace, reader(workspace)).files:
-                    if _may_share(file.path):
-                        self._put(workspace, file.path, (file.after or "").encode())
-
-    def _replay_start(self, workspace: Path) -> None:
-        written = {file.path: deed for deed, effect in reversed(list(self.record.effects())) for file in effect.files}
-        for name in filter(_may_share, self._touched()):
-            source, first = self.project.root / self.prefix / name, written.get(self.record.path(name))
-            if first and first.overwrote is not None:
-                self._put(workspace, name, first.overwrote.encode())
-            elif not (first or os.path.exists(workspace / name)) and _is_small_file(source):
-                self._put(workspace, name, source.read_bytes())
-
-
-def _may_share(name: str) -> bool:
-    """The harness's own files stay out too: a trial gets the project's present ones."""
-    parts = Path(name).parts
-    own = {"..", "/", ".git", *(file.lower() for file in HARNESS_FILES)}
-    return bool(parts) and not is_secret(parts[-1]) and not any(part.lower() in own for part in parts)
-
-
-def _is_small_file(path: Path) -> bool:
-    return os.path.isfile(path) and path.resolve() == path and path.stat().st_size <= LARGEST_FILE
-
-
-def _differs(path: Path, entry: Entry) -> bool:
-    return not path.is_file() or blob_id(path.read_bytes()) != entry.blob
+            elif message.source != "memory":
+                yield replace(message, preface="")
 
 
 def _essentials(effect: Effect, guard: Guard) -> Effect:

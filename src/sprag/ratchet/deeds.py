@@ -8,6 +8,7 @@ from datetime import datetime
 from pathlib import Path
 
 from sprag.carrying import Carried, contents_of
+from sprag.core.batches import batched
 from sprag.core.effects import Effect, FileEffect, Reader, as_text, foreseen, recorded
 from sprag.core.errors import RunFailed
 from sprag.core.events import CheckpointTaken, FilesChanged, ModelCalled, Overwrote, Replied, RunStarted
@@ -64,8 +65,7 @@ class Record:
             elif isinstance(event, CheckpointTaken | FilesChanged):
                 self.checkpoints.append(event)
         for child in filter(None, children):
-            found = (event for event in self.journal.read(child, only=[Replied]) if isinstance(event, Replied))
-            replies += [(bisect.bisect(steps, event.time), event) for event in found]
+            replies += [(bisect.bisect(steps, event.time), event) for event in self.journal.read(child, only=[Replied])]
         changed = {
             (event.place, event.cause): event.changes for event in self.checkpoints if isinstance(event, FilesChanged)
         }
@@ -78,8 +78,8 @@ class Record:
         """The workspace's path from the base. A branch run worked in a copy; its settings name the original."""
         if isinstance(self.objects, Carried):
             return os.path.relpath(Path(self.summary.project, self.objects.shipped.folder), self.base)
-        opening = next(iter(self.journal.read(self.summary.id, only=[RunStarted])), None)
-        original = Path((getattr(opening, "settings", None) or {}).get("workspace", self.workspace))
+        [opening] = self.journal.read(self.summary.id, only=[RunStarted])
+        original = Path((opening.settings or {}).get("workspace", self.workspace))
         return os.path.relpath(original, self.base) if original.is_relative_to(self.base) else "."
 
     @property
@@ -93,8 +93,8 @@ class Record:
             files = [change for change in deed.changes or () if not change.of_a_folder]
             return [c for c in files if guards is None or any(guard.covers(self.path(c.path)) for guard in guards)]
 
-        for start in range(0, len(self.deeds), _DEEDS_AT_ONCE):
-            batch = [(deed, wanted(deed)) for deed in self.deeds[start : start + _DEEDS_AT_ONCE]]
+        for deeds in batched(self.deeds, _DEEDS_AT_ONCE):
+            batch = [(deed, wanted(deed)) for deed in deeds]
             try:
                 files = iter(list(recorded([c for _, own in batch for c in own], self.objects.contents, self.prefix)))
             except RunFailed:

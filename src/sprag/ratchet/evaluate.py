@@ -59,12 +59,11 @@ class Evaluator:
         own = [rule.guard for rule in self.project.rules if rule.guard and rule.table.case == case.id]
         # A guard that is left out still watches, to tell whether its mistake was made.
         watched = [guard for guard in own if guard.id in arm.without or "guards" in arm.without]
-        others = [rule.id for rule in self.project.rules if "guards" in arm.without and rule.guard]
-        ids = [rule.id for rule in self.project.rules if rule.id in arm.without]
-        arm = replace(arm, hidden=Hidden.of(self.project, ids), watched=watched)
-        if others:
-            everyone = [rule.guard for rule in self.project.rules if rule.guard]
-            arm = replace(arm, watched=everyone, without=[name for name in arm.without if name != "guards"])
+        hidden = Hidden.of(self.project, [rule.id for rule in self.project.rules if rule.id in arm.without])
+        arm = replace(arm, hidden=hidden, watched=watched)
+        if "guards" in arm.without:
+            every_guard = [rule.guard for rule in self.project.rules if rule.guard]
+            arm = replace(arm, watched=every_guard, without=[name for name in arm.without if name != "guards"])
         trials: list[tuple[Trial, bool]] = []
 
         async def sample() -> Result:

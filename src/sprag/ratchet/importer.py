@@ -15,9 +15,10 @@ from sprag.core import events, state
 from sprag.core.claude import from_claude
 from sprag.core.errors import UsageError
 from sprag.core.history import Summary
+from sprag.core.masking import Secrets, mask_lookalikes
 from sprag.core.messages import Call, Note, Reply, ToolResult, Usage
 from sprag.core.protocols import Journal
-from sprag.core.text import Secrets, clean, clip, map_strings, mask_lookalikes
+from sprag.core.text import clean, clip, map_strings
 from sprag.models import prices
 
 _LONGEST_LINE = 16_000_000
@@ -178,15 +179,15 @@ class _Converter:
         self.started = True
 
     def _flush(self, round: _Round) -> None:
-        if round.note and round.note.source == "user":
-            self.write(events.RunResumed(message=round.note.text), round.time) if self.started else self._start(
-                round.note.text, round.time
-            )
-        elif round.note and self.started:
-            self.write(events.NoteAdded(note=round.note), round.time)
-        elif round.note is None:
+        if round.note is None:
             for event in self._reply_events(round):
                 self.write(event, round.time)
+        elif self.started and round.note.source == "user":
+            self.write(events.RunResumed(message=round.note.text), round.time)
+        elif self.started:
+            self.write(events.NoteAdded(note=round.note), round.time)
+        elif round.note.source == "user":
+            self._start(round.note.text, round.time)
 
     def _reply_events(self, round: _Round) -> Iterator[events.Event]:
         if not self.started:

@@ -46,8 +46,7 @@ def firings(journal: Journal, project: Project) -> dict[str, list[Firing]]:
     found = defaultdict(list)
     for run in project_runs(journal, project):
         for event in journal.read(run.id, only=[GuardFired]):
-            if isinstance(event, GuardFired):
-                found[event.rule].append(Firing(event.time, event.model))
+            found[event.rule].append(Firing(event.time, event.model))
     for entry in recall(project.root, "firings"):
         found[entry["rule"]].append(Firing(datetime.fromisoformat(entry["time"]), "claude-code"))
     return found

@@ -13,10 +13,9 @@ from sprag.core.errors import SpragError, UsageError
 from sprag.core.paths import child
 from sprag.project import Project
 from sprag.ratchet.cases import Case
-from sprag.workspace.repository import Repository
+from sprag.workspace.repository import ISOLATED, Repository
 from sprag.workspace.toolchains import trusted_program
 
-_ISOLATED = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "LC_ALL": "C"}
 _IDENTITY = ["-c", "user.name=Sprag", "-c", "user.email=sprag@localhost"]
 _NO_CONVERSION = "* -text -eol -filter -ident -working-tree-encoding\n"
 
@@ -42,7 +41,7 @@ class Checkout:
         self.folder = folder
         self._program = trusted_program("git", project.root) or "git"
         objects = [str(common / "objects") for common in Repository.at(project.root).folders[-1:]]
-        self._environment = _ISOLATED | {"GIT_ALTERNATE_OBJECT_DIRECTORIES": "".join(objects)}
+        self._environment = ISOLATED | {"GIT_ALTERNATE_OBJECT_DIRECTORIES": "".join(objects)}
         folder.mkdir(parents=True, exist_ok=True)
         self.git("init", "--quiet", "--template=", "--initial-branch=main")
         (folder / ".git/info").mkdir(exist_ok=True)
@@ -69,7 +68,7 @@ class Checkout:
     def start_afresh(self, *, repository: bool) -> None:
         """Forget the borrowed history, where a model could find what a trial hides from it."""
         shutil.rmtree(self.folder / ".git")
-        self._environment = _ISOLATED
+        self._environment = ISOLATED
         if repository:
             self.git("init", "--quiet", "--template=", "--initial-branch=main")
             self.git("add", "--all")

@@ -10,10 +10,10 @@ from functools import cached_property
 from pathlib import Path
 
 from sprag.core import state
-from sprag.core.commands import scripts
 from sprag.core.guard import Guard
 from sprag.core.markers import without_rules
-from sprag.core.paths import child, from_root
+from sprag.core.paths import DEPENDENCY_FOLDERS, child, from_root
+from sprag.core.scripts import scripts
 from sprag.project import Project
 from sprag.project.loading import Options, sandbox_for
 from sprag.project.mcp_servers import McpFile
@@ -21,7 +21,6 @@ from sprag.ratchet.cases import Case
 from sprag.ratchet.lines import rule_lines
 from sprag.ratchet.scratch import Checkout, build, overlay, put, scratch_folder, workspace_of
 from sprag.workspace import Sandbox
-from sprag.workspace.boundary import DEPENDENCY_FOLDERS
 
 _CARRIED = ("AGENTS.md", "CLAUDE.md", "sprag.toml", ".claude", ".agents")
 
@@ -125,8 +124,10 @@ def _carry(project: Project, path: Path, root: Path) -> None:
     name = str(path.relative_to(project.root))
     put(root, name, path.read_bytes() if path.is_file() else None, executable=os.access(path, os.X_OK))
     for part in path.iterdir() if path.is_dir() else ():
-        if part.name != "worktrees":
-            overlay(root / name / part.name, part) if part.is_dir() else _carry(project, part, root)
+        if not part.is_dir():
+            _carry(project, part, root)
+        elif part.name != "worktrees":
+            overlay(root / name / part.name, part)
 
 
 def _scrub(root: Path, hidden: Hidden) -> None:

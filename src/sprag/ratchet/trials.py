@@ -10,7 +10,7 @@ from typing import Any
 from sprag import models
 from sprag.agent import Agent
 from sprag.core import state
-from sprag.core.errors import BudgetSpent, ModelError, NotAnAnswer, RunError, RunStopped, SpragError
+from sprag.core.errors import BudgetSpent, GaveUp, ModelError, NotAnAnswer, RunError, RunStopped, SpragError
 from sprag.core.events import Event, GuardFired, GuardPassed, HookRan, ModelCalled, PrefixStarted, RunStarted
 from sprag.core.guard import Guard
 from sprag.core.hook import HookEvent
@@ -179,7 +179,7 @@ class Runner:
 def _void_if_not_the_models_doing(trial: Trial, error: RunError) -> None:
     if isinstance(error, ModelError) and error.kind in ("auth", "quota", "not_found"):
         raise SpragError(f"The trials can't go on. {error}") from None
-    if not isinstance(error, RunStopped | NotAnAnswer):
+    if not isinstance(error, RunStopped | NotAnAnswer | GaveUp):
         trial.void = trial.void or clip(str(error), 300)
 
 

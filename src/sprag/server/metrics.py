@@ -1,11 +1,12 @@
 """Prometheus metrics. The gauges are the whole queue's; the counters are of what this process has done."""
 
+from typing import get_args
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from sprag.core.events import CallFinished, Event, GuardFired, ModelCalled
 from sprag.journal import SqlJournal
-
-_STATUSES = ("queued", "running", "waiting", "completed", "stopped", "failed", "cancelled")
+from sprag.server.shapes import Status
 
 
 class Metrics:
@@ -36,7 +37,7 @@ class Metrics:
 
     def text(self, streams: int) -> bytes:
         counts = self._journal.counts(self._queue)
-        for status in _STATUSES:
+        for status in get_args(Status):
             self._runs.labels(status).set(counts.get(status, 0))
         self._streams.set(streams)
         return generate_latest(self._registry)

@@ -68,9 +68,9 @@ def add(router: APIRouter, serving: Serving) -> None:
         """For each day (UTC) and model. `cost` covers the steps whose price is known; `unpriced` counts the rest."""
         since = (datetime.now(UTC) - timedelta(days=days - 1)).replace(hour=0, minute=0, second=0, microsecond=0)
         rows: dict[tuple[str, str], dict[str, float]] = defaultdict(lambda: defaultdict(int))
-        for run in journal.runs(**serving.scope, since=since, limit=1_000_000_000):
+        for run in journal.runs(**serving.scope, since=since, limit=None):
             for event in journal.read(run.id, only=[ModelCalled]):
-                if isinstance(event, ModelCalled) and event.time >= since:
+                if event.time >= since:
                     row = rows[f"{event.time:%Y-%m-%d}", event.model]
                     counts = {
                         "steps": 1,

@@ -68,14 +68,11 @@ def _add_reading(router: APIRouter, serving: Serving) -> None:
 
 
 def _detailed(serving: Serving, run: Summary) -> RunView:
-    journal, questions, can_apply = serving.desk.journal, Questions(), False
-    for event in journal.read(run.id, only=Questions.sees) if run.status == "waiting" else ():
-        questions.apply(event)
-    ends = list(journal.read(run.id, only=[RunEnded])) if run.status == "completed" else []
-    if run.status not in ("running", "queued") and isinstance(contents_of(journal, run), Carried):
-        can_apply = bool(unapplied(journal, run.id))
-    output = getattr(ends[-1], "output", None) if ends else None
-    return RunView.of(run, output=output, question=questions.pending, can_apply=can_apply)
+    journal = serving.desk.journal
+    question = Questions.read(journal, run.id).pending if run.status == "waiting" else None
+    output = list(journal.read(run.id, only=[RunEnded]))[-1].output if run.status == "completed" else None
+    in_a_copy = run.status not in ("running", "queued") and isinstance(contents_of(journal, run), Carried)
+    return RunView.of(run, output=output, question=question, can_apply=in_a_copy and bool(unapplied(journal, run.id)))
 
 
 def _add_ordering(router: APIRouter, serving: Serving) -> None:

@@ -38,10 +38,10 @@ class Hub:
         loop, thread = asyncio.get_running_loop(), threading.get_ident()
 
         def hear(run_id: str, delta: TextDelta | None) -> None:
-            if run_id in self._clients:
-                self._wake(run_id, delta) if threading.get_ident() == thread else loop.call_soon_threadsafe(
-                    self._wake, run_id, delta
-                )
+            if threading.get_ident() == thread:
+                self._wake(run_id, delta)
+            elif run_id in self._clients:
+                loop.call_soon_threadsafe(self._wake, run_id, delta)
 
         self._unwatch = self._journal.watch(hear)
 

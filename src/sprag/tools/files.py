@@ -10,10 +10,11 @@ from pydantic import Field
 
 from sprag.core.edits import in_style_of, replace_text
 from sprag.core.errors import ToolError
+from sprag.core.masking import MASK
 from sprag.core.messages import Call, ToolResult
 from sprag.core.run import Run
 from sprag.core.sizes import SMALL_RESULT, room_for_a_result
-from sprag.core.text import MASK
+from sprag.core.text import counted
 from sprag.core.tool import tool
 
 LONGEST_LINE = 4_000
@@ -62,12 +63,12 @@ def _page(run: Run, real: Path, path: str, offset: int, limit: int, room: int) -
 
 @tool
 def write_file(run: Run, call: Call, path: str, content: str) -> ToolResult:
-    """Create a file with this content, or replace all of one. Missing folders are created."""
+    """Create a new file and its folders, or overwrite all of a file."""
     real = run.files.locate(path, write=True, approved=call.approved)
     before = _text(real, path) if real.is_file() else None
     _save(run, call, path, before or "", in_style_of(before, content) if before else content)
     done = "Created" if before is None else "Replaced"
-    return ToolResult(f"{done} {path} ({len(content.splitlines())} lines).", changed=_changed(run, real))
+    return ToolResult(f"{done} {path} ({counted(len(content.splitlines()), 'line')}).", changed=_changed(run, real))
 
 
 @tool

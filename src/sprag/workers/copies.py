@@ -12,15 +12,16 @@ from pathlib import Path
 from sprag.agent import Agent
 from sprag.carrying import Carried, can_carry, unapplied
 from sprag.core import state
+from sprag.core.batches import batched
 from sprag.core.events import Applied, Event, FilesChanged, OutputKept, WorkspaceBuilt
 from sprag.core.files import Change
+from sprag.core.paths import DEPENDENCY_FOLDERS
 from sprag.core.run import Run
 from sprag.core.text import some
 from sprag.workspace import Sandbox, open_workspace
-from sprag.workspace.boundary import DEPENDENCY_FOLDERS
 from sprag.workspace.checkpoints import objects_of
 from sprag.workspace.checkpoints.restore import restore
-from sprag.workspace.repository import Repository
+from sprag.workspace.repository import ISOLATED, Repository
 from sprag.workspace.toolchains import trusted_program
 
 A_COPY = "You work in a copy of the project. These were not copied: {missing}."
@@ -41,7 +42,7 @@ async def working_copy(run: Run, agent: Agent) -> AsyncIterator[Agent]:
     root = top / "project"
     workspace = Path(os.path.normpath(root / shipped.folder))
     original = agent.project if agent.workspace.is_relative_to(agent.project) else agent.workspace
-    builds = [event for event in run.journal.read(run.id, only=[WorkspaceBuilt]) if isinstance(event, WorkspaceBuilt)]
+    builds = list(run.journal.read(run.id, only=[WorkspaceBuilt]))
     borrowed = [
         folder for name in DEPENDENCY_FOLDERS if (folder := original / name).is_dir() and name in shipped.left_out
     ]
@@ -67,10 +68,9 @@ async def working_copy(run: Run, agent: Agent) -> AsyncIterator[Agent]:
 def fetch_outputs(run: Run) -> None:
     """Bring the run's offloaded output to this machine."""
     for event in run.journal.read(run.id, only=[OutputKept]):
-        if isinstance(event, OutputKept):
-            path = state.private_folder(state.run_folder(run.id) / "outputs") / event.name
-            for data in [] if path.exists() else run.journal.load([event.blob]).values():
-                path.write_bytes(data)
+        path = state.private_folder(state.run_folder(run.id) / "outputs") / event.name
+        if not path.exists() and (found := run.journal.load([event.blob])):
+            path.write_bytes(found[event.blob])
 
 
 def _tell(run: Run, before: str | None, workspace: Path, lost: Sequence[str], left_out: Sequence[str]) -> None:
@@ -107,14 +107,13 @@ def _share_history(original: Path, root: Path, commit: str) -> None:
     if not (commit and repository.ask("cat-file", "-t", commit) == "commit"):
         return
     git = [trusted_program("git", original) or "git", "-C", str(root)]
-    isolated = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull}
-    subprocess.run([*git, "init", "--quiet", "--template=", "--initial-branch=main"], env=isolated, check=True)
+    subprocess.run([*git, "init", "--quiet", "--template=", "--initial-branch=main"], env=ISOLATED, check=True)
     (root / ".git/objects/info/alternates").write_text(f"{repository.folders[-1] / 'objects'}\n")
     (root / ".git/info").mkdir(exist_ok=True)
     (root / ".git/info/exclude").write_text("".join(f"/{name}\n" for name in DEPENDENCY_FOLDERS))
     if (shallow := repository.folders[-1] / "shallow").is_file():
         (root / ".git/shallow").write_bytes(shallow.read_bytes())
-    subprocess.run([*git, "reset", "--quiet", commit], env=isolated, check=True)
+    subprocess.run([*git, "reset", "--quiet", commit], env=ISOLATED, check=True)
 
 
 def _carry(run: Run, workspace: Path, event: Event) -> None:
@@ -123,7 +122,7 @@ def _carry(run: Run, workspace: Path, event: Event) -> None:
         sides = [(change.name, side) for change in event.changes for side in (change.before, change.after)]
         entries = {side.blob: side for name, side in sides if side and side.blob and can_carry(name, side)}
         missing = sorted(run.journal.missing(list(entries)))
-        for batch in (missing[start : start + 20] for start in range(0, len(missing), 20)):
+        for batch in batched(missing, 20):
             run.journal.store(
                 dict(zip(batch, objects_of(workspace).contents([entries[id] for id in batch]), strict=True))
             )

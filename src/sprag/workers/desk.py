@@ -15,11 +15,11 @@ from sprag.core import state
 from sprag.core.errors import RunBusy, SpragError
 from sprag.core.events import Answered, RunEnded, RunQueued, RunResumed, RunStarted
 from sprag.core.history import Summary
+from sprag.core.masking import Secrets
 from sprag.core.people import Questions
 from sprag.core.protocols import Order
 from sprag.core.run import Run
 from sprag.core.runner import checked_id, checked_message
-from sprag.core.text import Secrets
 from sprag.journal import SqlJournal
 from sprag.workers.worker import deliver
 
@@ -45,14 +45,14 @@ class Dispatcher(Protocol):
 
 @dataclass
 class Desk:
-    """`may_continue` says why a run that was started elsewhere can't be continued here."""
+    """`obstacle` says why a run that was started elsewhere can't be continued here."""
 
     journal: SqlJournal
     agent: Agent
     queue: str
     dispatcher: Dispatcher
     most_queued: int
-    may_continue: Callable[[Summary], str | None]
+    obstacle: Callable[[Summary], str | None]
 
     @cached_property
     def _shipper(self) -> Shipper | None:
@@ -79,8 +79,8 @@ class Desk:
                         run = Run(id, self.journal, owner)
                         run.secrets.add(self.agent.setup.model.keys)
                         run.record(RunStarted(task=task, project=str(self.agent.project)))
-                        for event in filter(None, [shipped]):
-                            run.record(event)
+                        if shipped:
+                            run.record(shipped)
                         run.record(RunQueued(queue=self.queue), durable=True)
         if earlier:
             return earlier, False
@@ -138,7 +138,7 @@ class Desk:
         """Write to the run if nobody holds it. If a worker does, leave it the order."""
         if found.parent:
             raise Conflict(f"{found.id} is part of the run {found.parent}. Address that one.")
-        if requeue and found.queue != self.queue and (obstacle := self.may_continue(found)):
+        if requeue and found.queue != self.queue and (obstacle := self.obstacle(found)):
             raise Conflict(obstacle)
         if requeue and found.status not in ("running", "queued"):
             self._make_room()
@@ -179,7 +179,7 @@ class Desk:
 
     async def sweep(self) -> None:
         """Wake every run that should be at work and isn't, as after a restart."""
-        unfinished = self.journal.runs(queue=self.queue, statuses=["queued", "running"], limit=1_000_000)
+        unfinished = self.journal.runs(queue=self.queue, statuses=["queued", "running"], limit=None)
         idle = [run.id for run in reversed(unfinished) if run.status != "running"]
         for id in dict.fromkeys([*idle, *self.journal.with_orders(self.queue)]):
             await self.dispatcher.wake(id, news=False)

@@ -42,7 +42,7 @@ class Source:
         return Stored.of(self.journal, run).agent(journal=self.journal) if self._from_the_terminal(run) else self()
 
     def _from_the_terminal(self, run: Summary) -> bool:
-        return any(getattr(event, "settings", None) for event in self.journal.read(run.id, only=[RunStarted]))
+        return any(event.settings for event in self.journal.read(run.id, only=[RunStarted]))
 
     def obstacle(self, run: Summary) -> str | None:
         """Why a run that this server didn't start can't be continued by it."""

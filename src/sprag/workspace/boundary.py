@@ -9,14 +9,12 @@ from typing import Literal
 
 from sprag.core import state
 from sprag.core.errors import ToolError, UsageError
-from sprag.core.paths import child, from_root, inside, matcher
+from sprag.core.paths import HARNESS_FILES, child, from_root, inside, matcher
 from sprag.workspace import toolchains
 from sprag.workspace.repository import Repository, steering_files_of_nested
 
 TierName = Literal["auto", "bubblewrap", "landlock", "sandbox-exec", "off"]
 
-HARNESS_FILES = ("sprag.toml", ".sprag", "AGENTS.md", "CLAUDE.md", ".mcp.json", ".claude", ".agents")
-DEPENDENCY_FOLDERS = (".venv", "venv", "node_modules")
 SECRET_GLOBS: tuple[str, ...] = (".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc", ".git-credentials")
 SECRET_GLOBS += tuple(
     f"!{glob}" for word in ("example", "sample", "template", "dist") for glob in (f".env*.{word}", f"{word}.env")
@@ -55,6 +53,13 @@ class Policy:
 def is_secret(name: str) -> bool:
     name = name.lower()
     return ("env" in name or name.startswith(".")) and _secret_names.match_file(name)
+
+
+def meant(path: Path, root: Path) -> str:
+    """What an outside path may have meant: its longest ending that starts in the workspace, or else its name."""
+    parts = path.parts[1:]
+    starts = (index for index, part in enumerate(parts) if os.path.lexists(root / part))
+    return "./" + "/".join(parts[next(starts, -1) :])
 
 
 def check_workspace(root: Path) -> None:
@@ -142,7 +147,7 @@ class Boundary:
         if not inside(real, allowed) or (real.is_relative_to(state.home()) and not inside(real, self._own)):
             raise ToolError(
                 f"{path} is outside the workspace, which is {self.root}. "
-                f"Use a path relative to the workspace, such as {real.name or 'notes.txt'}."
+                f"Use a path relative to the workspace, such as {meant(real, self.root)}"
             )
         secret = real.is_file() and (is_secret(real.name) or real in self.secret_files())
         if secret or inside(real, toolchains.system_secrets()):

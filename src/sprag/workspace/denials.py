@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sprag.core.paths import inside
 from sprag.core.protocols import Output
-from sprag.workspace.boundary import Policy
+from sprag.workspace.boundary import Policy, meant
 from sprag.workspace.sandbox import Tier
 
 _DENIED = r"Read-only file system|Permission denied|Operation not permitted|Device or resource busy|EACCES|EROFS"
@@ -26,7 +26,7 @@ DENIED = (
     "The user's other files and secrets are hidden. The harness's own files (such as AGENTS.md) "
     "can't be changed, nor the folders that hold them moved."
 )
-OUTSIDE = "{path} is outside the sandbox. Commands start in the workspace, so use a relative path, such as {name}."
+OUTSIDE = "{path} is outside the sandbox. Commands start in the workspace, so use a relative path, such as {name}"
 NO_NETWORK = "The sandbox has no network. If the command needs it, call again with network=true."
 NO_LOOPBACK = (
     "Under Landlock even a loopback server counts as network. Installing bubblewrap cures that: tell the user."
@@ -48,4 +48,4 @@ def explain_denials(output: Output, tier: Tier, policy: Policy, root: Path, home
     ]
     if denied or any(inside(path, [home]) or os.path.lexists(path) for path in unseen):
         return [DENIED.format(places=f"{root} and $TMPDIR" if root in policy.writable else "$TMPDIR")]
-    return [OUTSIDE.format(path=unseen[0], name=unseen[0].name)] if unseen else []
+    return [OUTSIDE.format(path=unseen[0], name=meant(unseen[0], root))] if unseen else []

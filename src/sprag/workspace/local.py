@@ -16,10 +16,10 @@ from dotenv.parser import parse_stream
 
 from sprag.core import state
 from sprag.core.errors import ToolError
+from sprag.core.masking import passwords_in
 from sprag.core.paths import inside
 from sprag.core.processes import script
 from sprag.core.protocols import Output
-from sprag.core.text import passwords_in
 from sprag.workspace import protect
 from sprag.workspace.boundary import Boundary, Policy, Sandbox, check_workspace
 from sprag.workspace.checkpoints import CheckpointStore
@@ -27,6 +27,7 @@ from sprag.workspace.denials import explain_denials
 from sprag.workspace.environment import environment, furnish_home
 from sprag.workspace.sandbox import Tier, choose_tier
 from sprag.workspace.shell import supervised
+from sprag.workspace.slips import explain_slips
 from sprag.workspace.toolchains import trusted_program
 
 _PUT_BACK = script(Path(protect.__file__))
@@ -163,7 +164,8 @@ class LocalWorkspace:
                     output = await running.finish(timeout)
                 finally:
                     undone = protect.put_back(manifest)
-        notes = [*output.notes, *explain_denials(output, self.tier, policy, self.root, self._home)]
+        slips = explain_slips(output, command, policy.folder)
+        notes = [*output.notes, *(slips or explain_denials(output, self.tier, policy, self.root, self._home))]
         if undone:
             names = ", ".join(os.path.relpath(path, self.root) for path in undone)
             notes.append(f"The sandbox put back {names}: read-only to you. The changed copy is in {self._displaced}.")

@@ -9,8 +9,12 @@ from typing import Self
 
 from sprag.workspace.toolchains import trusted_program
 
+# The whole environment for git on Sprag's own repositories, where no setting of the user's may apply.
+ISOLATED = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "LC_ALL": "C"}
 # Through each of these, a later git command of the user's could be made to run code outside the sandbox.
 _STEERING = ("config", "config.worktree", "commondir", "hooks")
+_INNER = ("worktrees/*/HEAD", "modules/*/HEAD", "modules/*/*/HEAD", "modules/*/*/*/HEAD")
+_REPOSITORY_VARIABLES = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY"}
 
 
 @dataclass(frozen=True)
@@ -90,10 +94,6 @@ class Repository:
         default = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "git" / "ignore"
         path = Path(self.ask("config", "--global", "--type=path", "core.excludesFile") or default)
         return path.read_bytes() if os.path.isfile(path) else b""
-
-
-_INNER = ("worktrees/*/HEAD", "modules/*/HEAD", "modules/*/*/HEAD", "modules/*/*/*/HEAD")
-_REPOSITORY_VARIABLES = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY"}
 
 
 def steering_files_of_nested(dot_git: Path) -> list[Path]:

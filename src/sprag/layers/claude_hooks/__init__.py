@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sprag.core.claude import from_claude, to_claude
-from sprag.core.commands import scripts
 from sprag.core.errors import RunStopped
 from sprag.core.events import Event, HookRan, PrefixStarted, Replied, RunResumed, RunStarted
 from sprag.core.history import View
@@ -15,6 +14,7 @@ from sprag.core.layer import Layer, NextModel, NextRun, NextTool, Setup
 from sprag.core.messages import Call, Note, Reply, Request, ToolResult
 from sprag.core.people import ask, denial
 from sprag.core.run import Run
+from sprag.core.scripts import scripts
 from sprag.layers.claude_hooks.firing import Verdict, fire, transcript
 from sprag.layers.claude_hooks.settings import ClaudeSettings
 
@@ -55,10 +55,6 @@ class ClaudeHooks(Layer):
     inherited = True
     settings: ClaudeSettings = field(default_factory=ClaudeSettings)
 
-    @property
-    def name(self) -> str:
-        return "claude_hooks"
-
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         hooks = self.settings.hooks
         if self.settings.unsupported and not run.parent:
@@ -90,8 +86,11 @@ class ClaudeHooks(Layer):
         verdict.halt_if_asked()
         if verdict.refusals:
             raise RunStopped(f"The message was rejected, and not sent. {report(verdict.refusals)}")
-        if gone := [Note(text) for text in session.rejected - {session.prompt}]:
-            messages = [Note(REJECTED, self.name) if message in gone else message for message in run.history.messages]
+        if gone := session.rejected - {session.prompt}:
+            messages = [
+                replace(it, text=REJECTED, source=self.name) if isinstance(it, Note) and it.text in gone else it
+                for it in run.history.messages
+            ]
             run.record(run.history.restarted("rejected message", messages))
         for text in verdict.context:
             run.tell(text, source=self.name)

@@ -55,6 +55,10 @@ export class Trace {
     if (task.length > 200) this.fromPerson("Task", task);
   }
 
+  on_task_prefaced({ text }) {
+    this.element.append(folded("", [h("b", "Ahead of the task"), text.slice(0, 200)], () => h("pre", text)));
+  }
+
   on_run_resumed({ message }) {
     if (message) this.fromPerson("You", message);
   }

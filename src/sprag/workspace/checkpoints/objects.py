@@ -13,9 +13,9 @@ from typing import IO
 
 from sprag.core.errors import RunFailed
 from sprag.core.files import Change, Entry
+from sprag.workspace.repository import ISOLATED
 from sprag.workspace.toolchains import trusted_program
 
-_ISOLATED = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "LC_ALL": "C"}
 _UNSAFE_IN_PATH = re.compile(rb'[\x00-\x1f"\\]')
 
 
@@ -34,7 +34,7 @@ class Objects:
         return [git, f"--git-dir={self.folder}", "-c", "core.compression=1", *args]
 
     def git(self, *args: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
-        return subprocess.run(self.command(*args), capture_output=True, env=_ISOLATED, cwd="/", input=stdin)
+        return subprocess.run(self.command(*args), capture_output=True, env=ISOLATED, cwd="/", input=stdin)
 
     def has(self, name: str) -> bool:
         return self.git("cat-file", "-e", name).returncode == 0
@@ -76,7 +76,7 @@ class Objects:
             tempfile.TemporaryFile() as errors,
             subprocess.Popen(
                 self.command("-c", "core.ignoreCase=false", "fast-import", "--quiet", "--force", "--done", "--depth=0"),
-                env=_ISOLATED,
+                env=ISOLATED,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
 
+from sprag.core.batches import batched
 from sprag.core.files import Change, Contents, Entry
 
 _BLOBS_AT_ONCE = 50
@@ -72,8 +73,7 @@ def _clear(path: Path, wanted: Entry | None) -> None:
 
 def _with_contents(changes: Sequence[Change], objects: Contents) -> Iterator[tuple[Change, bytes]]:
     present = [change for change in changes if change.after]
-    for start in range(0, len(present), _BLOBS_AT_ONCE):
-        batch = present[start : start + _BLOBS_AT_ONCE]
+    for batch in batched(present, _BLOBS_AT_ONCE):
         yield from zip(batch, objects.contents([change.after for change in batch]), strict=True)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from sprag.core.batches import batched
 from sprag.core.files import LARGEST_COPY
 from sprag.workspace.toolchains import trusted_program
 
@@ -128,7 +129,7 @@ def born_before(root: Path, names: Sequence[str], moment: int) -> set[str]:
             old += [name] if (root / name).lstat().st_mtime_ns < moment - _CLOCK_TICK else []
     # Unpacking an archive also gives old times of modification. Python can't read a time of birth on Linux.
     program, found = trusted_program("stat", root) or "stat", set[str]()
-    for batch in (old[start : start + 500] for start in range(0, len(old), 500)):
+    for batch in batched(old, 500):
         command = [program, *(["-c", "%.9W"] if sys.platform == "linux" else ["-f", "%FB"]), "--", *batch]
         births = subprocess.run(command, cwd=root, capture_output=True, env={"LC_ALL": "C"}).stdout.split()
         births = births if len(births) == len(batch) else [b"0"] * len(batch)

@@ -1,0 +1,48 @@
+import pytest
+
+from sprag import Agent, Hook, RunFailed
+from sprag.layers.giving_up import INSTRUCTION, REMINDER, TRY_AGAIN
+from sprag.testing import ScriptedModel, call
+
+
+@pytest.mark.parametrize("answer", ["NOT DONE", "NOT DONE: the disk is full.", "\n**NOT DONE.** The disk is full."])
+def test_an_admitted_failure_is_not_a_completed_run(sprag, server, answer):
+    server.script(answer)
+    done = sprag("run", "Back up.", "--model", "anthropic:m")
+    assert (done.returncode, done.stdout, f"The model gave up: {answer.strip()}" in done.stderr) == (1, "", True)
+    assert " failed " in sprag("runs").stdout
+
+
+@pytest.mark.parametrize("answer", ["Done. The log said NOT DONE before.", "Not done by me, but done.", "NOT DONEGAL"])
+def test_the_words_elsewhere_in_an_answer_are_no_admission(workspace, answer):
+    assert Agent(ScriptedModel(answer), workspace=workspace).run_sync("Go.").output == answer
+
+
+def test_resuming_asks_the_model_again(workspace):
+    agent = Agent(model := ScriptedModel("NOT DONE", "Done."), workspace=workspace)
+    with pytest.raises(RunFailed):
+        agent.run_sync("Go.", id="r")
+    assert (agent.resume_sync("r").output, model.notes) == ("Done.", ["Go.", TRY_AGAIN])
+
+
+def test_giving_up_is_no_way_past_a_stop_hook(play, workspace):
+    hook = Hook("made", "before_stop", "test -e made")
+    assert play("NOT DONE", call("run_bash", command="touch made"), hooks=[hook]).result.output == "Done."
+
+
+def test_a_subagent_that_gives_up_gives_its_parent_an_error(play):
+    [result] = play(call("delegate", task="Back up."), "NOT DONE: the disk is full.").results
+    assert (result.is_error, "the disk is full" in result.text) == (True, True)
+
+
+def test_only_a_failed_action_that_nobody_refused_gets_the_reminder(play):
+    commands = [call("run_bash", command=command) for command in ("false", "true", "git push")]
+    results = play([*commands, call("read_file", path="missing")], person=lambda asked: False).results
+    assert [result.text.endswith(REMINDER) for result in results] == [True, False, False, False]
+
+
+def test_an_agent_with_an_output_type_or_no_workspace_is_left_alone(workspace):
+    typed, plain = ScriptedModel(call("run_bash", command="false"), "3"), ScriptedModel("NOT DONE")
+    assert Agent(typed, workspace=workspace, output_type=int).run_sync("Count.").output == 3
+    assert Agent(plain).run_sync("Say the status.").output == "NOT DONE"
+    assert (INSTRUCTION in typed.requests[0].system, REMINDER in typed.results[0].text) == (False, False)
