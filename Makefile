@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 unexport TASK
 export SPRAG_TASK := $(value TASK)
 
-.PHONY: demo run test test-live test-cluster cluster compliance bench lint constraints
+.PHONY: demo run test test-live test-cluster cluster compliance bench bench-model lint constraints
 
 demo: .venv/installed
 	@$(BIN)/sprag demo
@@ -34,6 +34,9 @@ bench: .venv/installed-dev
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/faults.py
+
+bench-model: .venv/installed-dev
+	$(if $(MODEL),,scripts/local-model) $(BIN)/python benchmarks/same_model.py $(if $(MODEL),--model "$(MODEL)") $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

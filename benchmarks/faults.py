@@ -19,7 +19,14 @@ def error(status, kind, message, **headers):
     return Raw(status, body, headers={name.replace("_", "-"): value for name, value in headers.items()})
 
 
-# Each fault: the first reply, and the calls that may rightly run. The next reply is always "Done."
+def no_credit(body):
+    if "input" in body:
+        return error(429, "insufficient_quota", "You exceeded your current quota.")
+    return error(400, "invalid_request_error", "Your credit balance is too low.")
+
+
+# Each fault: the first reply, and the calls that may rightly run. The next reply is "Done."
+# A function gives every reply.
 FAULTS = {
     "None": (calling('{"text": "a"}'), ["a"]),
     "The tool raises": (calling('{"text": "boom"}'), ["boom"]),
@@ -28,6 +35,7 @@ FAULTS = {
     "Arguments that fail the schema": (calling('{"text": {"a": 1}}'), []),
     "The output limit cuts a call": (calling('{"text": "hal', cut_off=True), []),
     "An empty reply": (Turn(), []),
+    "A reply of whitespace": (Turn(" \n"), []),
     "A call written as text": (Turn('<tool_call>{"name": "look_up", "arguments": {}}</tool_call>'), []),
     "The connection drops mid-stream": (Turn("The answer i", fault="drop"), []),
     "The stream ends with no final event": (Turn("The answer i", fault="end"), []),
@@ -35,12 +43,15 @@ FAULTS = {
     "429": (error(429, "rate_limit_error", "Slow down."), []),
     "529": (error(529, "overloaded_error", "Overloaded."), []),
     "A `retry-after` of two days": (error(429, "rate_limit_error", "Slow down.", retry_after=172_800), []),
+    "A spent quota": (no_credit, []),
     "A refusal": (Turn("I was about t", stop="refusal"), []),
     "An unknown stop reason": (Turn("I was about t", stop="a_new_reason"), []),
     "A repeated id": (Turn(calls=[("call_1", "look_up", f'{{"text": "{text}"}}') for text in "ab"]), ["a", "b"]),
     "Empty arguments": (calling(""), ["nothing"]),
     "A lone surrogate in a result": (calling('{"text": "surrogate"}'), ["surrogate"]),
-    "The same call for ever": (None, ["a"]),
+    "A NUL in a result": (calling('{"text": "nul"}'), ["nul"]),
+    "The same call for ever": (lambda body: Turn(calls=[use("look_up", text="a")]), ["a"]),
+    "The same failure for ever": (lambda body: Turn(calls=[use("look_up", text="boom")]), ["boom"]),
 }
 
 
@@ -49,8 +60,8 @@ def outcome(command, first, rightly):
 
     def answer(body, size):
         number = next(requests)
-        if first is None and number < MOST_STEPS:
-            return Turn(calls=[use("look_up", text="a")])
+        if callable(first) and number < MOST_STEPS:
+            return first(body)
         if number == 0 and "input" in body and getattr(first, "stop", None) == "refusal":
             return Turn(first.text, stop="content_filter")
         return first if number == 0 else Turn("Done.")

@@ -2,13 +2,13 @@
 
 import json
 import os
-import resource
 import statistics
 import subprocess
 import sys
 from itertools import pairwise
 
 from contest import ours, scripted
+from gauges import finished
 from overhead import ROUNDS, measure
 from support.rules import without_cache_marks
 from support.server import Turn, use
@@ -37,10 +37,8 @@ def full_journal():
     with scripted(lambda *_: Turn("Done."), SPRAG_MODEL="anthropic:claude-sonnet-5-6") as (folder, environment):
 
         def cpu(home, *arguments):
-            before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-            variables = environment | {"SPRAG_HOME": str(home)}
-            subprocess.run([sys.executable, "-m", "sprag", *arguments], cwd=folder, env=variables, **QUIETLY)
-            return (sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before) * 1000
+            options = {"cwd": folder, "env": environment | {"SPRAG_HOME": str(home)}, "stderr": subprocess.DEVNULL}
+            return finished(sys.executable, "-m", "sprag", *arguments, **options).cpu_seconds * 1000
 
         homes = {count: folder.with_name(f"state-{count}") for count in (10, 10_000)}
         for count, home in homes.items():
@@ -60,12 +58,10 @@ def cacheable():
         return Turn(calls=[use("look_up", text=f"item {len(prompts)}")]) if len(prompts) <= 50 else Turn("Done.")
 
     with scripted(answer) as (folder, environment):
-        subprocess.run(ours("with_sprag", "anthropic"), cwd=folder, env=environment, **QUIETLY)
+        subprocess.run(ours("with_sprag", "anthropic"), cwd=folder, env=environment, check=True, capture_output=True)
     shared = sum(len(os.path.commonprefix(pair)) for pair in pairwise(prompts))  # noqa: RUF071
     print(f"cache: {shared / sum(map(len, prompts)):.1%} of {len(prompts) - 1} requests repeats the request before")
 
-
-QUIETLY = {"check": True, "capture_output": True}
 
 if __name__ == "__main__":
     cacheable()

@@ -2,11 +2,11 @@
 
 import statistics
 import subprocess
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 from contest import ours, peer, scripted
+from gauges import cpu_seconds, peak_megabytes
 from support.server import Turn, use
 
 STEPS, ROUNDS = 200, 5
@@ -20,16 +20,16 @@ class Cost(NamedTuple):
 
 
 def measure(command, steps):
-    """Read from outside, as each request arrives, so that no harness holds code to measure it."""
+    """The gauges are read as each request arrives."""
     cpu, peak = [], []
 
     def answer(body, size):
         if not body.get("tools"):
             return Turn("A summary of what was looked up.")
-        cpu.append(time.clock_gettime(~process.pid << 3 | 2) * 1000)  # Linux's id for a process's CPU clock
+        cpu.append(cpu_seconds(process.pid) * 1000)
         if len(cpu) <= steps:
             return Turn(calls=[use("look_up", text=f"item {len(cpu)}")])
-        peak.append(int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024)
+        peak.append(peak_megabytes(process.pid))
         return Turn("Done.")
 
     with scripted(answer, STEPS=str(2 * steps)) as (folder, environment):

@@ -3,10 +3,11 @@
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from gauges import finished
 
 SPRAG = str(Path(sys.executable).with_name("sprag"))
 RULES = {
@@ -14,18 +15,6 @@ RULES = {
     "installs": "command = '^pip install\\b'",
     "locks": "protects = '*.lock'",
 }
-
-
-def measure(*command, stdin=b""):
-    """CPU seconds, peak megabytes and output of one process."""
-    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as printed:
-        given.write(stdin)
-        given.seek(0)
-        process = subprocess.Popen(command, stdin=given, stdout=printed)
-        _, status, used = os.wait4(process.pid, 0)
-        assert status == 0
-        printed.seek(0)
-        return used.ru_utime + used.ru_stime, used.ru_maxrss / 1024, printed.read()
 
 
 def transcript(path, calls, size):
@@ -49,7 +38,10 @@ def transcript(path, calls, size):
 def hook():
     event = json.dumps({"hook_event_name": "PreToolUse", "tool_name": "Bash", "tool_input": {"command": "ls > a.py"}})
     pairs = [
-        (measure(SPRAG, "hook", stdin=event.encode())[0], measure(sys.executable, "-c", "import anthropic")[0])
+        (
+            finished(SPRAG, "hook", stdin=event.encode()).cpu_seconds,
+            finished(sys.executable, "-c", "import anthropic").cpu_seconds,
+        )
         for _ in range(9)
     ]
     ours, theirs = map(statistics.median, zip(*pairs, strict=True))
@@ -62,9 +54,9 @@ def backtest(folder):
     (folder / "many").mkdir()
     for number in range(100):
         transcript(folder / "many" / f"s{number}.jsonl", 1000, 200)
-    measure(SPRAG, "import", folder / "many")
-    seconds, _, printed = measure(SPRAG, "backtest", "--json")
-    found, baseline = json.loads(printed), measure(sys.executable, "-c", "import anthropic")[0]
+    finished(SPRAG, "import", folder / "many")
+    seconds, _, printed = finished(SPRAG, "backtest", "--json")
+    found, baseline = json.loads(printed), finished(sys.executable, "-c", "import anthropic").cpu_seconds
     print(
         f"backtest: {found['calls']:,} calls, {len(found['hits'])} hits, "
         f"{seconds:.1f} s of CPU, {seconds / baseline:.1f} times that import"
@@ -73,12 +65,12 @@ def backtest(folder):
 
 def importing(folder):
     small, large = (
-        measure(SPRAG, "import", transcript(folder / f"{calls}.jsonl", calls, 10_000)) for calls in (100, 10_000)
+        finished(SPRAG, "import", transcript(folder / f"{calls}.jsonl", calls, 10_000)) for calls in (100, 10_000)
     )
     size = (folder / "10000.jsonl").stat().st_size / 1e6
     print(
-        f"import of {size:.0f} MB: {large[0]:.0f} s, {large[1]:.0f} MB at peak, "
-        f"{large[1] / small[1]:.2f} times the peak for 1 MB"
+        f"import of {size:.0f} MB: {large.cpu_seconds:.0f} s, {large.peak_megabytes:.0f} MB at peak, "
+        f"{large.peak_megabytes / small.peak_megabytes:.2f} times the peak for 1 MB"
     )
 
 

@@ -15,6 +15,8 @@ from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 
+from gauges import family_cpu_seconds, peak_megabytes
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
 import cluster
 
@@ -78,17 +80,6 @@ async def one_run(port):
     return times[0], times[-1], (times[-1] - times[0]) / STEPS
 
 
-def cpu_seconds(pid):
-    """With its children, living and dead, since PostgreSQL has a process for each connection."""
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
-    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(map(cpu_seconds, children))
-
-
-def megabytes(pid):
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
-
-
 async def measure(port, pids):
     deadline = time.monotonic() + 60
     while time.monotonic() < deadline:
@@ -98,7 +89,7 @@ async def measure(port, pids):
         except OSError:
             await asyncio.sleep(0.2)
     *_, alone = await one_run(port)
-    before = {name: (cpu_seconds(pid), megabytes(pid)) for name, pid in pids.items()}
+    before = {name: (family_cpu_seconds(pid), peak_megabytes(pid)) for name, pid in pids.items()}
     runs = await asyncio.wait_for(asyncio.gather(*(one_run(port) for _ in range(RUNS))), 600)
     together = max(sum(began <= moment < ended for began, ended, _ in runs) for moment, _, _ in runs)
     steps = sorted(seconds for *_, seconds in runs)
@@ -109,10 +100,9 @@ async def measure(port, pids):
         f"slowest run {steps[-1] / alone:.2f}"
     )
     for name, pid in pids.items():
-        cpu, grown = (cpu_seconds(pid) - before[name][0]) / (RUNS * STEPS), (megabytes(pid) - before[name][1]) / RUNS
-        print(
-            f"{name}: {cpu * 1000:.2f} ms of CPU a step, {megabytes(pid):.0f} MB at peak, {grown * 1000:.0f} KB a run"
-        )
+        cpu, peak = (family_cpu_seconds(pid) - before[name][0]) / (RUNS * STEPS), peak_megabytes(pid)
+        grown = (peak - before[name][1]) / RUNS
+        print(f"{name}: {cpu * 1000:.2f} ms of CPU a step, {peak:.0f} MB at peak, {grown * 1000:.0f} KB a run")
 
 
 async def main(held, folder):

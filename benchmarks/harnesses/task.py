@@ -13,4 +13,4 @@ def look_up(text: str = "nothing") -> str:
     print(f"looked up: {text}", file=sys.stderr)
     if text == "boom":
         raise OSError("the disk is full")
-    return "\ud83d" if text == "surrogate" else f"{text} is in the index. ".ljust(2000, "x")
+    return {"surrogate": "\ud83d", "nul": "a\0b"}.get(text, f"{text} is in the index. ".ljust(2000, "x"))

@@ -1,10 +1,15 @@
 """The tasks are fair: each can be done, and no check passes unless it has been. The models here are scripted."""
 
 import asyncio
+import re
+import shutil
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
 import pytest
+from support.server import use
 
 from benchmarks.tasks.minimal_loop import minimal_agent
 from sprag.project import Project
@@ -68,3 +73,23 @@ def test_the_minimal_loop_has_two_tools_the_projects_instructions_and_a_step_cap
     assert [result.text for result in model.results] == ["Wrote new/note.txt\n\n[exit code 0]", "kept\n[exit code 0]"]
     assert [tool.name for tool in model.requests[0].tools] == ["run_bash", "write_file"]
     assert model.requests[0].system == (PROJECT.root / "AGENTS.md").read_text()
+
+
+def test_one_flag_runs_all_three_harnesses_on_a_hosted_protocol(server):
+    def do_one_task(body):
+        if "tool_result" in str(body) or "total.py" not in str(body["messages"]):
+            return "Done."
+        return use("run_bash", command=SOLUTIONS["tune-script"])
+
+    server.otherwise = do_one_task
+    flags = ["--model", "anthropic:claude-sonnet-5-6", "--half", "tune", "--trials", "1"]
+    done = subprocess.run([sys.executable, BENCHMARKS / "same_model.py", *flags], capture_output=True, text=True)
+    counts = [re.findall(r"(\d+) of 12", row) for row in done.stdout.splitlines()[2:]]
+    assert counts == [["1", "11"]] * 3, done.stderr
+    assert sum("<!-- sprag:" in str(request["system"]) for request in server.requests) == 13
+
+
+def test_the_learned_rules_hold(sprag):
+    shutil.copytree(BENCHMARKS / "tasks/learned", ".", dirs_exist_ok=True)
+    done = sprag("check")
+    assert (done.returncode, "✓ stay-in-the-folder: incident" in done.stdout) == (0, True)
