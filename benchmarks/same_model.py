@@ -60,7 +60,7 @@ def cell(report, key, baseline):
 @click.option("--model", envvar="SPRAG_MODEL", required=True, metavar="PROTOCOL:NAME")
 @click.option("--half", type=click.Choice(["score", "tune"]), default="score", show_default=True)
 @click.option("--harness", "chosen", type=click.Choice(list(HARNESSES)), multiple=True, help="Default: all three.")
-@click.option("--trials", type=click.IntRange(1), default=4, show_default=True, help="For each task.")
+@click.option("--trials", type=click.IntRange(1), default=3, show_default=True, help="For each task.")
 @click.option("--max-cost", type=float, default=20.0, show_default=True, help="Dollars for all trials together.")
 def main(model, half, chosen, trials, max_cost):
     purse = Purse(max_cost)
