@@ -119,7 +119,8 @@ def test_a_frozen_worker_that_wakes_can_neither_append_nor_start_a_tool(machines
         "could not be carried over, so make them again if you need them: node_modules" in server.last,
         "kept\\nls: cannot" in server.last,
     ) == (True, True)
-    assert [path.read_text()[-7:] for path in machines.folder.glob("machine3/state/runs/*/outputs/*")] == ["code 0]"]
+    [offloaded] = machines.folder.glob("machine3/state/runs/*/outputs/*")
+    assert offloaded.read_text().endswith("100000\n[exit code 0]\nCreated a.")
 
     machines.open_the_gate()
     frozen.send_signal(signal.SIGCONT)

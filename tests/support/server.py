@@ -157,7 +157,7 @@ def by_position(script):
     """For many runs at once, over the Responses protocol: `script(task)` lists a run's replies."""
 
     def step(body):
-        steps = script(body["input"][0]["content"])
+        steps = script(body["input"][0]["content"].rpartition("\nTask: ")[2])
         made = sum(item.get("type") == "function_call" for item in body["input"])
         return steps[min(made, len(steps) - 1)]
 
