@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from sprag import Agent, RunStopped, ToolError
+from sprag import Agent, Hook, RunStopped, ToolError
 from sprag.core.messages import Reply
 from sprag.testing import ScriptedModel, call
 
@@ -50,6 +50,14 @@ def fail(n: int):
 def test_a_cycle_or_the_same_failure_is_stopped_within_ten_steps(steps):
     with pytest.raises(RunStopped, match="circles"):
         Agent(ScriptedModel(*steps), tools=[work, fail]).run_sync("Go.")
+
+
+def test_a_silent_failure_is_the_same_however_long_its_hook_took(workspace):
+    times = itertools.count()
+    hook = Hook("tests", "after_tool", lambda event: f"1 failed in 0.{next(times)}s")
+    model = ScriptedModel(*[call("run_bash", command="false")] * 10)
+    with pytest.raises(RunStopped, match="circles"):
+        Agent(model, workspace=workspace, hooks=[hook]).run_sync("Go.")
 
 
 def test_respacing_a_command_is_no_progress(workspace):

@@ -21,11 +21,12 @@ _DURATION = re.compile(r"\b\d{1,6}\.\d{1,6} ?(s|ms|sec|seconds)\b")
 
 def _gist(call: Call, result: ToolResult) -> int:
     """Equal for a call that is made again, even with other spacing in its command, and for a failure that recurs."""
+    text = _DURATION.sub("", result.text) if result.is_error else result.text
     # A search that finds nothing fails in silence, and the next search is a new one.
     if result.is_error and "printed nothing" not in result.text:
-        return hash((call.name, _DURATION.sub("", result.text)))
+        return hash((call.name, text))
     input = call.input | {"command": str(call.input.get("command", "")).split()}
-    return hash((call.name, json.dumps(input, sort_keys=True), result.text))
+    return hash((call.name, json.dumps(input, sort_keys=True), text))
 
 
 class _Progress(View):
