@@ -12,6 +12,7 @@ from support.server import Turn, use
 
 from sprag import Agent, Hook, tool, undo
 from sprag.core.messages import Reply
+from sprag.journal import SqliteJournal
 from sprag.testing import ScriptedModel, call
 
 
@@ -49,6 +50,22 @@ def test_a_crash_at_every_event_in_turn_repeats_no_effect(tmp_path, server):
         return False
 
     assert crashes(tmp_path, attempt) > 30
+
+
+def test_a_calls_start_is_flushed_to_disk_before_its_effect():
+    """SQLite flushes a commit only under `synchronous = FULL`, so the test listens to what it is sent."""
+    journal, statements = SqliteJournal(), []
+    journal._db.set_trace_callback(statements.append)
+
+    def pay():
+        """Pay."""
+        statements.append("the effect")
+
+    Agent(ScriptedModel(call("pay"), "Done."), tools=[pay], journal=journal).run_sync("Pay.")
+    before = statements[: statements.index("the effect")]
+    [start] = [index for index, sql in enumerate(before) if "'call_started'" in sql]
+    modes = [sql for sql in before[:start] if sql.startswith("PRAGMA synchronous")]
+    assert (modes[-1:], "COMMIT" in before[start:]) == (["PRAGMA synchronous = FULL"], True)
 
 
 def test_calls_that_had_not_started_do_not_run_once_the_user_has_spoken(tmp_path, workspace):

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from sprag import Agent, Hook, RunStopped, ToolError
+from sprag import Agent, Hook, ModelError, RunStopped, ToolError
 from sprag.core.messages import Reply
 from sprag.testing import ScriptedModel, call
 
@@ -78,3 +78,10 @@ def test_polling_whose_result_changes_goes_on(play):
 
 def test_different_searches_that_find_nothing_go_on(play):
     assert play(*(call("run_bash", command=f"grep -r word{n} .") for n in range(8))).notes == ["Work."]
+
+
+def test_each_attempt_of_a_retried_call_counts_against_the_budget():
+    model = ScriptedModel(*[ModelError("Overloaded.", "transient", retry_after=0)] * 4, "Done.")
+    with pytest.raises(RunStopped, match="limit of 2 steps"):
+        Agent(model, max_steps=2).run_sync("Go.")
+    assert len(model.requests) == 2

@@ -1,5 +1,6 @@
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,13 @@ def events_of(agent, run_id, type=None):
 
 
 def stored_bytes(tmp_path):
-    return b"".join(path.read_bytes() for path in (tmp_path / "state").rglob("*") if path.is_file())
+    """All that is in SPRAG_HOME. A server may be deleting files meanwhile, and what is gone is not stored."""
+    contents = []
+    for folder, _, names in os.walk(tmp_path / "state"):
+        for name in names:
+            with suppress(FileNotFoundError):
+                contents.append(Path(folder, name).read_bytes())
+    return b"".join(contents)
 
 
 def tree(folder):
