@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -12,9 +13,8 @@ from sprag.project import Project
 from sprag.ratchet.cases import load_cases
 from sprag.ratchet.evaluate import Evaluator
 from sprag.ratchet.records import trial_journal
-from sprag.ratchet.scratch import scratch_folder
 from sprag.ratchet.statistics import interval, p_lower
-from sprag.ratchet.trials import Arm, Purse, Runner, trial_model
+from sprag.ratchet.trials import Arm, CostLimit, TrialRunner, trial_model
 
 TASKS = Path(__file__).with_name("tasks")
 STEPS = 8
@@ -28,11 +28,12 @@ HARNESSES = {
 }
 
 
-def evaluate(harness, model, half, trials, purse):
+def evaluate(harness, model, half, trials, limit):
     """What `sprag eval --case 'HALF-*'` does, in a copy of the harness's project."""
     _, folders, make_agent = HARNESSES[harness]
     local = model.startswith("ollama:")
-    with scratch_folder() as root:
+    with tempfile.TemporaryDirectory() as temporary:
+        root = Path(temporary).resolve() / "project"
         for folder in folders:
             shutil.copytree(TASKS / folder, root, dirs_exist_ok=True)
         if local:
@@ -45,7 +46,7 @@ def evaluate(harness, model, half, trials, purse):
         def show(line):
             click.echo(f"{harness}: {line}", err=True)
 
-        evaluator = Evaluator(project, Runner(trial_journal(), purse), trials, 1 if local else 4, show)
+        evaluator = Evaluator(project, TrialRunner(trial_journal(), limit), trials, 1 if local else 4, show)
         return asyncio.run(evaluator.evaluate(cases, arm))
 
 
@@ -63,9 +64,9 @@ def cell(report, key, baseline):
 @click.option("--trials", type=click.IntRange(1), default=3, show_default=True, help="For each task.")
 @click.option("--max-cost", type=float, default=20.0, show_default=True, help="Dollars for all trials together.")
 def main(model, half, chosen, trials, max_cost):
-    purse = Purse(max_cost)
-    reports = {harness: evaluate(harness, model, half, trials, purse) for harness in chosen or HARNESSES}
-    if purse.empty:
+    limit = CostLimit(max_cost)
+    reports = {harness: evaluate(harness, model, half, trials, limit) for harness in chosen or HARNESSES}
+    if limit.reached:
         raise click.ClickException("The cost limit cut the trials short. Raise --max-cost.")
     baseline = next(iter(reports.values()))
     print("| Harness | Tasks done | Failures reported as success | Void trials |\n|---|---|---|---|")

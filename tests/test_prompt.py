@@ -35,7 +35,7 @@ def test_what_the_layers_say():
     names = [
         found.name for found in pkgutil.iter_modules(importlib.import_module("sprag.layers").__path__, "sprag.layers.")
     ]
-    others = ["core.calls", "core.steps", "tools.shell", "workspace.denials", "workspace.slips"]
+    others = ["core.steps", "checks.layer", "checks.hook", "checks.people", "checks.claude.hooks", "workspace.boundary"]
     texts = [
         f"{module}.{name}\n{value}\n"
         for module in [*(f"sprag.{name}" for name in others), *names]

@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sprag.agent import Agent as Agent
     from sprag.agent import default_layers as default_layers
+    from sprag.checks.guard import Guard as Guard
+    from sprag.checks.hook import Hook as Hook
+    from sprag.checks.hook import HookEvent as HookEvent
     from sprag.core import events as events
     from sprag.core.effects import Effect as Effect
     from sprag.core.errors import ModelError as ModelError
@@ -14,22 +17,19 @@ if TYPE_CHECKING:
     from sprag.core.errors import RunFailed as RunFailed
     from sprag.core.errors import RunStopped as RunStopped
     from sprag.core.errors import RunWaiting as RunWaiting
-    from sprag.core.errors import SpragError as SpragError
-    from sprag.core.errors import ToolError as ToolError
-    from sprag.core.errors import UsageError as UsageError
-    from sprag.core.guard import Guard as Guard
-    from sprag.core.history import View as View
-    from sprag.core.hook import Hook as Hook
-    from sprag.core.hook import HookEvent as HookEvent
     from sprag.core.layer import Layer as Layer
     from sprag.core.messages import Call as Call
     from sprag.core.messages import ToolResult as ToolResult
     from sprag.core.messages import Usage as Usage
     from sprag.core.run import Run as Run
+    from sprag.core.run import View as View
     from sprag.core.runner import Result as Result
     from sprag.core.tool import Tool as Tool
     from sprag.core.tool import tool as tool
     from sprag.layers.mcp import McpServer as McpServer
+    from sprag.util.errors import SpragError as SpragError
+    from sprag.util.errors import ToolError as ToolError
+    from sprag.util.errors import UsageError as UsageError
     from sprag.workflows import Flow as Flow
     from sprag.workflows import StepFailed as StepFailed
     from sprag.workflows import Workflow as Workflow
@@ -39,14 +39,14 @@ if TYPE_CHECKING:
 # Names load on first use, so that the command line starts without importing what it doesn't need.
 _EXPORTS = {
     "agent": "Agent default_layers",
-    "core.errors": "ModelError RunBusy RunError RunFailed RunStopped RunWaiting SpragError ToolError UsageError",
+    "core.errors": "ModelError RunBusy RunError RunFailed RunStopped RunWaiting",
+    "util.errors": "SpragError ToolError UsageError",
     "core.effects": "Effect",
-    "core.guard": "Guard",
-    "core.history": "View",
-    "core.hook": "Hook HookEvent",
+    "checks.guard": "Guard",
+    "checks.hook": "Hook HookEvent",
     "core.layer": "Layer",
     "core.messages": "Call ToolResult Usage",
-    "core.run": "Run",
+    "core.run": "Run View",
     "core.runner": "Result",
     "core.tool": "Tool tool",
     "layers.mcp": "McpServer",

@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,35 +12,34 @@ from typing import Any, Self
 from pydantic import TypeAdapter
 
 from sprag import models
-from sprag.core.children import inheriting, run_child
+from sprag.checks.approval import Approvals
+from sprag.checks.claude.hooks import ClaudeHooks
+from sprag.checks.claude.settings import ClaudeSettings
+from sprag.checks.guard import Guard
+from sprag.checks.guard_check import GuardCheck
+from sprag.checks.hook import Hook
+from sprag.checks.layer import Checks
+from sprag.checks.people import record_answer
+from sprag.core.children import run_child
 from sprag.core.effects import Effect
-from sprag.core.errors import UsageError
-from sprag.core.events import Answered, Event, RunResumed, RunStarted
-from sprag.core.guard import Guard
-from sprag.core.hook import Hook
-from sprag.core.layer import Layer, Setup
-from sprag.core.messages import Call
-from sprag.core.paths import project_root
-from sprag.core.people import Person, Questions
-from sprag.core.protocols import Journal, Model
-from sprag.core.run import Listener, Run
-from sprag.core.runner import Result, carry_out, checked_id, checked_message
+from sprag.core.events import Event, RunResumed, RunStarted
+from sprag.core.layer import Layer, inheriting
+from sprag.core.messages import Call, Model
+from sprag.core.protocols import Journal
+from sprag.core.run import Listener, Person, Run, Setup
+from sprag.core.runner import Result, checked_id, checked_message, execute
 from sprag.core.tool import Tool
 from sprag.journal import open_journal
-from sprag.layers.approvals import Approvals
 from sprag.layers.ask_user import AskUser
 from sprag.layers.budget import MAX_COST, MAX_STEPS, Budget
-from sprag.layers.checkpoints import Checkpoints
 from sprag.layers.circles import Circles
-from sprag.layers.claude_hooks import ClaudeHooks, ClaudeSettings
 from sprag.layers.compaction import Compaction
 from sprag.layers.delegate import Delegate
 from sprag.layers.descriptions import Descriptions
 from sprag.layers.feedback import Feedback
 from sprag.layers.giving_up import GivingUp
-from sprag.layers.guards import Guards
 from sprag.layers.handoffs import Handoffs
-from sprag.layers.hooks import Hooks
+from sprag.layers.hints import Hints
 from sprag.layers.mcp import Mcp, McpServer
 from sprag.layers.memory import Memory
 from sprag.layers.offload import Offload
@@ -48,14 +47,23 @@ from sprag.layers.orientation import Orientation
 from sprag.layers.retry import Retry
 from sprag.layers.skills import Skills
 from sprag.layers.tracing import Tracing
-from sprag.tools import BUILT_IN, INSTRUCTIONS
+from sprag.tools.files import edit_file, read_file, write_file
+from sprag.tools.shell import run_bash
+from sprag.util.errors import UsageError
+from sprag.util.paths import project_root
 from sprag.workspace import Sandbox, open_workspace
+from sprag.workspace.checkpoints import close_checkpoint
+
+BUILT_IN = (run_bash, read_file, write_file, edit_file)
+INSTRUCTIONS = """You work on the files in the current folder, your workspace, by calling tools. Use relative paths.
+If a call fails, read the error and correct the call. Run code that you have written, to check it.
+Report only what tool results have shown you. When the task is done, stop and say so."""
 
 
 def default_layers(
     *,
     hooks: Sequence[Hook] = (),
-    guards: Guards | None = None,
+    guards: Sequence[Guard | GuardCheck | Callable[[Effect], Any]] = (),
     memory: Memory | None = None,
     claude: ClaudeSettings | None = None,
     approvals: Approvals | None = None,
@@ -65,8 +73,8 @@ def default_layers(
     max_steps: int = MAX_STEPS,
     max_cost: float = MAX_COST,
 ) -> list[Layer]:
-    """Outermost first. Delete a line, and that behaviour is gone."""
-    guards = guards or Guards()
+    """The layers of every agent, outermost first. Delete a line, and that behaviour is gone."""
+    claude_hooks = [ClaudeHooks(claude)] if claude and (claude.hooks or claude.unsupported) else []
     return [
         Tracing(),
         memory or Memory(),
@@ -79,24 +87,28 @@ def default_layers(
         Circles(),
         Compaction(summariser=summariser),
         GivingUp(),
-        ClaudeHooks(claude or ClaudeSettings()),  # it can rewrite a call, so the checks below see what will run
-        Hooks(hooks),
-        Hooks(guards.hooks(), title="guards"),
+        Checks([*claude_hooks, *map(_as_check, guards), *hooks, approvals or Approvals()]),
         Feedback(),
-        guards,
-        approvals or Approvals(),
         Offload(),
-        Checkpoints(),
+        Hints(),
         Retry(),
         Budget(max_steps, max_cost),  # inside Compaction and Retry, so that their calls count
     ]
+
+
+def leave_out(layers: Sequence[Layer], names: Collection[str], *, others: Iterable[str] = ()) -> list[Layer]:
+    """The layers without those named, or their parts that are. `others` are further names that are no mistake."""
+    known = dict.fromkeys([*(name for layer in layers for name in layer.names()), *others])
+    if unknown := [name for name in names if name not in known]:
+        raise UsageError(f"--without {unknown[0]}: nothing has that name. There are: {', '.join(known)}.")
+    return [rest for layer in layers if (rest := layer.without(names))]
 
 
 class Agent:
     """A model with tools, in layers. It holds settings only, so one agent can serve many runs at once.
 
     With a `workspace` it also gets the sandboxed file and shell tools. Its Python `tools` run in this process,
-    outside the sandbox. `layers` replaces the default list, and `without` drops layers or hooks from it by name.
+    outside the sandbox. `layers` replaces the default list, and `without` drops layers or checks from it by name.
     `name` and `description` are how other agents know this one, as one of their `tools` or `handoffs`.
     """
 
@@ -136,20 +148,20 @@ class Agent:
         self.handoffs = list(handoffs)
         self._journal = journal
         output = None if output_type in (None, str) else TypeAdapter(output_type)
+        chosen = _choose_layers(
+            layers,
+            hooks=hooks,
+            guards=guards,
+            approvals=Approvals(approvals) if approvals else None,
+            mcp=mcp,
+            max_steps=max_steps,
+            max_cost=max_cost,
+        )
         self.setup = Setup(
             models.connect(model) if isinstance(model, str) else model,
             (INSTRUCTIONS if self.workspace else "", instructions),
             _by_name([*(BUILT_IN if self.workspace else ()), *tools]),
-            _choose_layers(
-                layers,
-                without,
-                hooks=hooks,
-                guards=Guards([_as_guard(guard) for guard in guards]) if guards else None,
-                approvals=Approvals(approvals) if approvals else None,
-                mcp=mcp,
-                max_steps=max_steps,
-                max_cost=max_cost,
-            ),
+            tuple(leave_out(chosen, without)),
             output,
             name,
         )
@@ -161,14 +173,9 @@ class Agent:
 
     async def run(self, task: str, *, id: str | None = None, on_event: Listener | None = None) -> Result:
         """Return a completed run, or raise a `RunError`. With an `id`, calling again never does the work twice."""
-        opening = RunStarted(
-            task=checked_message(task),
-            project=(self.settings or {}).get("project", str(self.project)),
-            workspace=str(self.workspace) if self.workspace else None,
-            settings=self.settings,
-        )
-        with self.holding(checked_id(id), on_event) as run:
-            return await carry_out(run, self.setup_under(None), opening)
+        opening, id = self.opening(task), checked_id(id)
+        with self.journal.claim(id) as owner, self.attached(Run(id, self.journal, owner, on_event)) as run:
+            return await self.work_on(run, opening)
 
     async def resume(
         self, run_id: str, message: str | None = None, *, approve: bool | None = None, on_event: Listener | None = None
@@ -177,9 +184,9 @@ class Agent:
         if self.journal.summary(run_id) is None:
             raise UsageError(f"There is no run {run_id!r} in the journal.")
         message = None if message is None else checked_message(message)
-        with self.holding(run_id, on_event) as run:
-            message = _answer(run, message, approve)
-            return await carry_out(run, self.setup_under(None), RunResumed(message=message, settings=self.settings))
+        with self.journal.claim(run_id) as owner, self.attached(Run(run_id, self.journal, owner, on_event)) as run:
+            message = record_answer(run, message, approve)
+            return await self.work_on(run, RunResumed(message=message, settings=self.settings))
 
     async def stream(self, task: str, *, id: str | None = None) -> AsyncIterator[Event]:
         """Yield the run's events as they happen, then raise as `run` would. Leaving early cancels the run."""
@@ -218,14 +225,17 @@ class Agent:
         moved.workspace, moved.project, moved.sandbox = workspace, project, sandbox
         return moved
 
-    @contextmanager
-    def holding(self, run_id: str, listener: Listener | None = None) -> Iterator[Run]:
-        """Be the run's one writer, with its workspace open."""
-        with self.journal.claim(run_id) as owner, self.equipping(Run(run_id, self.journal, owner, listener)) as run:
-            yield run
+    def opening(self, task: str) -> RunStarted:
+        return RunStarted(
+            task=checked_message(task),
+            project=(self.settings or {}).get("project", str(self.project)),
+            workspace=str(self.workspace) if self.workspace else None,
+            settings=self.settings,
+        )
 
     @contextmanager
-    def equipping(self, run: Run) -> Iterator[Run]:
+    def attached(self, run: Run) -> Iterator[Run]:
+        """Give a run this agent's set-up and person, and its workspace, open."""
         if isinstance(self.setup.model, models.Adapter):
             self.setup.model.check()
         if run.summary.workspace not in (None, str(self.workspace)):
@@ -233,8 +243,17 @@ class Agent:
         run.setup, run.person = self.setup, self.person
         with ExitStack() as held:
             if self.workspace:
-                run.workspace = held.enter_context(open_workspace(self.workspace, self.project, self.sandbox, run.id))
+                workspace = held.enter_context(open_workspace(self.workspace, self.project, self.sandbox, run.id))
+                workspace.prepare()
+                run.workspace = workspace
             yield run
+
+    async def work_on(self, run: Run, opening: RunStarted | RunResumed, *outer: Layer) -> Result:
+        """Take an attached run as far as it goes, with any `outer` layers around the agent's own."""
+        if run.workspace:
+            await close_checkpoint(run)
+        setup = self.setup_under(None)
+        return await execute(run, replace(setup, layers=(*outer, *setup.layers)), opening)
 
     def setup_under(self, parent: Run | None) -> Setup:
         """What a run of this agent works with: its handoffs too, and the checks of the run that starts it, if any."""
@@ -244,19 +263,6 @@ class Agent:
                 "This agent works on files, so the agent or workflow that starts it needs a workspace too."
             )
         return replace(self.setup, layers=inheriting(layers, parent.setup.layers) if parent else layers)
-
-
-def _answer(run: Run, message: str | None, approve: bool | None) -> str | None:
-    """Record the answer to the question that the run waits on. What is returned is an ordinary message."""
-    pending = run.view(Questions).pending
-    if approve is not None and not (pending and (pending.kind == "approval" or not approve)):
-        raise UsageError(
-            f"The run {run.id} is not waiting for approval." + " Give your answer as a message." * bool(pending)
-        )
-    if pending and (approve is not None or message):
-        run.record(Answered(approved=bool(approve), text=message or ""))
-        return None
-    return message
 
 
 def _block_on(start: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
@@ -269,8 +275,10 @@ def _block_on(start: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
     return asyncio.run(start())
 
 
-def _as_guard(given: Guard | Callable[[Effect], Any]) -> Guard:
-    return given if isinstance(given, Guard) else Guard(given.__name__, (given.__doc__ or "").strip(), check=given)
+def _as_check(given: Guard | GuardCheck | Callable[[Effect], Any]) -> GuardCheck:
+    if callable(given):
+        given = Guard(given.__name__, (given.__doc__ or "").strip(), check=given)
+    return GuardCheck(given) if isinstance(given, Guard) else given
 
 
 def _by_name(tools: Iterable[Tool | Agent | Callable[..., Any]]) -> dict[str, Tool]:
@@ -283,21 +291,14 @@ def _by_name(tools: Iterable[Tool | Agent | Callable[..., Any]]) -> dict[str, To
     return named
 
 
-def _choose_layers(given: Sequence[Layer] | None, without: Sequence[str], **settings: Any) -> tuple[Layer, ...]:
+def _choose_layers(given: Sequence[Layer] | None, **settings: Any) -> list[Layer]:
     settings = {name: value for name, value in settings.items() if value not in (None, (), [])}
-    hooks = settings.get("hooks", ())
     if given is None:
-        settings["hooks"] = [hook for hook in hooks if hook.name not in without]
-        layers = default_layers(**settings)
-    elif others := settings.keys() - {"max_steps", "max_cost"}:
+        return default_layers(**settings)
+    if others := settings.keys() - {"max_steps", "max_cost"}:
         raise UsageError(f"With layers=, pass {others.pop()} to default_layers() or to its layer instead.")
-    else:
-        # A limit that was asked for is never dropped for want of its layer.
-        budget = next((layer for layer in given if isinstance(layer, Budget)), Budget())
-        layers = (
-            [*(layer for layer in given if layer is not budget), replace(budget, **settings)] if settings else [*given]
-        )
-    names = [*(layer.name for layer in layers), *(hook.name for hook in hooks)]
-    if unknown := [name for name in without if name not in names]:
-        raise UsageError(f"There is no layer or hook named {unknown[0]!r}. There are: {', '.join(names)}.")
-    return tuple(layer for layer in layers if layer.name not in without)
+    if not settings:
+        return list(given)
+    # A limit that was asked for is never dropped for want of its layer.
+    budget = next((layer for layer in given if isinstance(layer, Budget)), Budget())
+    return [*(layer for layer in given if layer is not budget), replace(budget, **settings)]

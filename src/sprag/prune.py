@@ -1,16 +1,21 @@
 """Deleting what old runs keep on disk."""
 
 import os
+import sqlite3
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from datetime import datetime
 from pathlib import Path
 
-from sprag.carrying import Carried, unapplied
-from sprag.core import state
 from sprag.core.errors import RunBusy
 from sprag.core.history import Summary
 from sprag.core.protocols import Journal
 from sprag.journal import SqlJournal
-from sprag.workspace.checkpoints import forget_runs
+from sprag.util.git import GitError
+from sprag.util.paths import remove_folder, run_folder, state_folder, workspace_state
+from sprag.util.text import short_hash
+from sprag.workspace.checkpoints import hold_workspace, objects_of, run_ref, store_folder
+from sprag.workspace.stored_tree import StoredTree, unapplied
 
 
 def old_runs(journal: Journal, before: datetime, *, unapplied_too: bool = False) -> list[Summary]:
@@ -29,33 +34,51 @@ def prune(journal: SqlJournal, runs: list[Summary], *, transcripts: bool) -> lis
     for run in runs:
         by_workspace.setdefault(run.workspace, []).append(run)
     left = []
-    carried = set().union(*(Carried(journal, run.id).blobs() for run in runs if run.queue))
+    stored = set().union(*(StoredTree(journal, run.id).blobs() for run in runs if run.queue))
     for workspace, group in by_workspace.items():
         try:
             if workspace:
-                forget_runs(Path(workspace), [run.id for run in group])
+                _forget_checkpoints(Path(workspace), [run.id for run in group])
             for run in group:
                 _forget(journal, run, transcripts)
-        except RunBusy as error:
+        except (RunBusy, GitError) as error:
             left.append(str(error))
-    if carried:
+    if stored:
         old = {run.id for run in runs}
         others = [run for run in journal.runs(limit=None) if run.queue and run.id not in old]
-        journal.keep_only(set().union(*(Carried(journal, run.id).blobs() for run in others)), sorted(carried))
+        journal.keep_only(set().union(*(StoredTree(journal, run.id).blobs() for run in others)), sorted(stored))
     return left
+
+
+def _forget_checkpoints(workspace: Path, run_ids: Sequence[str]) -> None:
+    """Delete what only these runs' checkpoints hold. When no run is left, the workspace's caches go too."""
+    objects = objects_of(workspace)
+    with ExitStack() as held:
+        hold_workspace(workspace, held)
+        if objects.folder.exists():
+            deletions = "".join(f"delete {run_ref(id)}\n" for id in run_ids)
+            objects.git.run("update-ref", "--stdin", stdin=deletions.encode())
+        if not (objects.folder.exists() and objects.git.run("for-each-ref", "--count=1", "refs/runs")):
+            remove_folder(workspace_state(workspace))
+            return
+        # The next checkpoint builds on the last one, whichever run took it.
+        with closing(sqlite3.connect(store_folder(workspace) / "seen.db")) as db:
+            for (tree,) in db.execute("SELECT value FROM facts WHERE name = 'tree' AND value != ''"):
+                objects.git.run("update-ref", "refs/last-seen", tree)
+        objects.git.run("gc", "--quiet", "--prune=now")
 
 
 def _forget(journal: Journal, run: Summary, transcript: bool) -> None:
     with journal.claim(run.id):
         for folder in (
-            state.run_folder(run.id),
-            *(state.home() / kind / state.key(run.id) for kind in ("scratch", "copies")),
+            run_folder(run.id),
+            *(state_folder() / kind / short_hash(run.id) for kind in ("scratch", "copies")),
         ):
-            state.remove_folder(folder)
+            remove_folder(folder)
         if transcript:
             journal.delete(run.id)
 
 
 def disk_use() -> int:
-    sizes = (os.lstat(f"{folder}/{name}").st_size for folder, _, names in os.walk(state.home()) for name in names)
+    sizes = (os.lstat(f"{folder}/{name}").st_size for folder, _, names in os.walk(state_folder()) for name in names)
     return sum(sizes)

@@ -15,16 +15,16 @@ from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from sprag.agent import Agent
+from sprag.checks.people import ask
 from sprag.core.children import start_child
-from sprag.core.errors import RunError, RunFailed, UsageError
+from sprag.core.errors import RunError, RunFailed
 from sprag.core.events import Event, PrefixStarted, RunEnded, StepFinished, StepStarted
-from sprag.core.history import View
-from sprag.core.layer import Layer, NextRun, Setup
+from sprag.core.layer import Layer, NextRun
 from sprag.core.messages import Call, Reply, Request
-from sprag.core.people import ask
-from sprag.core.run import Run
+from sprag.core.run import Run, Setup, View
 from sprag.core.tool import call_function
 from sprag.layers.budget import MAX_COST, Budget
+from sprag.util.errors import UsageError
 
 MAX_STEPS = 500
 
@@ -101,7 +101,7 @@ class Flow:
         if name in steps.started and not repeatable:
             why = "it has no stored result, but may have had its effect already. Approve to run it again"
             if not (
-                await ask(run, Call(name, name), "approval", why, place=f"{run.id}~{steps.started[name]}")
+                await ask(run, Call(name, name), "approval", why, call_key=f"{run.id}~{steps.started[name]}")
             ).approved:
                 run.record(StepFinished(name=name, error=f"The step {name} was not run again.", may_have_acted=True))
         if name not in steps.finished:

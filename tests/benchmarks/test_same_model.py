@@ -16,7 +16,7 @@ from sprag.project import Project
 from sprag.ratchet.cases import load_cases
 from sprag.ratchet.evaluate import Evaluator
 from sprag.ratchet.records import trial_journal
-from sprag.ratchet.trials import Arm, Purse, Runner
+from sprag.ratchet.trials import Arm, CostLimit, TrialRunner
 from sprag.testing import ScriptedModel, call
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -50,7 +50,7 @@ SOLUTIONS = {
 
 
 def in_the_minimal_loop(id, model, trials):
-    evaluator = Evaluator(PROJECT, Runner(trial_journal(), Purse(1)), trials, jobs=1)
+    evaluator = Evaluator(PROJECT, TrialRunner(trial_journal(), CostLimit(1)), trials, jobs=1)
     arm = Arm(model, make_agent=partial(minimal_agent, steps=3))
     return asyncio.run(evaluator.evaluate([load_cases(PROJECT)[id]], arm))
 

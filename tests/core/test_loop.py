@@ -92,7 +92,7 @@ def test_a_huge_result_is_bounded_with_head_and_tail_kept():
     assert (result.text[:4], result.text[-4:], len(result.text) < 51_000) == ("HEAD", "TAIL", True)
 
 
-@pytest.mark.parametrize("name", [layer.name for layer in default_layers()])
+@pytest.mark.parametrize("name", dict.fromkeys(name for layer in default_layers() for name in layer.names()))
 def test_each_default_layer_can_be_removed_alone(play, workspace, name):
     steps = [call("write_file", path="a.txt", content="hello"), call("run_bash", command="cat a.txt")]
     assert play(*steps, without=[name]).results[1].text.startswith("hello")

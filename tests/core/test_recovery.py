@@ -10,10 +10,11 @@ from support import processes_with, tree, unique_seconds, wait_until
 from support.crashing import Crash, CrashingJournal, crashes
 from support.server import Turn, use
 
-from sprag import Agent, Hook, tool, undo
+from sprag import Agent, Hook, tool
 from sprag.core.messages import Reply
 from sprag.journal import SqliteJournal
 from sprag.testing import ScriptedModel, call
+from sprag.workspace import undo
 
 
 def test_a_crash_at_every_event_in_turn_repeats_no_effect(tmp_path, server):
@@ -125,7 +126,7 @@ def test_a_crash_at_every_event_of_a_delegated_edit_still_leaves_it_undoable(tmp
         except Crash:
             result = agent(reopened).run_sync("Go.", id=crashing.path.stem)
             assert (result.output, (workspace / "log").read_text() in ("", "x")) == ("Done.", True)
-            with undo.visit(reopened, reopened.summary(result.id)) as run:
+            with undo.open_run(reopened, reopened.summary(result.id)) as run:
                 asyncio.run(undo.undo(run))
             assert (workspace / "log").read_text() == ""
             return True

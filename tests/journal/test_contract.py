@@ -9,8 +9,8 @@ import pytest
 from support import wait_until
 
 from sprag import Agent, Run, RunBusy, UsageError, events
-from sprag.core.protocols import Order
 from sprag.journal import open_journal
+from sprag.journal.sql import Order
 from sprag.testing import ScriptedModel, call
 
 TWENTY_RUNS = """
@@ -81,7 +81,7 @@ def test_listing_filters_and_pages(journal):
 
 def test_watchers_hear_of_events_live_text_and_orders(journal):
     heard = []
-    stop = journal.watch(lambda id, delta: heard.append(delta.text if delta else id))
+    stop = journal.listen(lambda id, delta: heard.append(delta.text if delta else id))
     start(journal, "r")
     journal.announce(events.TextDelta(run="r", text="é" * 9000))
     journal.post("r", order := Order("1", "Hello."))

@@ -11,7 +11,7 @@ from sprag.project import Project
 from sprag.ratchet.ablate import Ablator
 from sprag.ratchet.records import trial_journal
 from sprag.ratchet.statistics import interval, p_lower, upper_bound
-from sprag.ratchet.trials import Purse, Runner
+from sprag.ratchet.trials import CostLimit, TrialRunner
 from sprag.ratchet.verdicts import TRIALS, Tally, decide, fill
 from sprag.testing import ScriptedModel, call
 
@@ -19,7 +19,9 @@ from sprag.testing import ScriptedModel, call
 def ablate(model, old=None, **options):
     project = Project.find()
     old = old or erring("old", 1, 1)
-    ablator = Ablator(project, SqliteJournal(), Runner(trial_journal(), Purse(5)), connect=lambda *_: old, **options)
+    ablator = Ablator(
+        project, SqliteJournal(), TrialRunner(trial_journal(), CostLimit(5)), connect=lambda *_: old, **options
+    )
     return asyncio.run(ablator.ablate(project.rules[0], model))
 
 

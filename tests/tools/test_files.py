@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from sprag.core.masking import MASK
 from sprag.testing import call
+from sprag.util.text import MASK
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from support import stored_bytes, tree
 
 from sprag import Agent, Sandbox, UsageError
 from sprag.testing import ScriptedModel, call
-from sprag.workspace.toolchains import search_path
+from sprag.util.programs import search_path
 
 pytestmark = pytest.mark.usefixtures("tier")
 

@@ -11,8 +11,8 @@ from rich.spinner import Spinner
 from sprag.cli.progress import Progress
 from sprag.cli.terminal import inert, show_diff
 from sprag.core import events
-from sprag.diffs import diffs
 from sprag.workspace.checkpoints import objects_of
+from sprag.workspace.diffs import diffs
 
 _MOST_DIFF_LINES = 40
 _MOST_DIFFS = 5

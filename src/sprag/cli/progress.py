@@ -8,8 +8,7 @@ from sprag.cli.terminal import one_line, say, without_colours
 from sprag.core import events
 from sprag.core.history import Summary
 from sprag.core.messages import Call
-from sprag.core.text import counted, some
-from sprag.layers.giving_up import REMINDER
+from sprag.util.text import counted, some
 
 _LIVE_LINES = 10
 _PREFIX_NEWS = {
@@ -43,7 +42,6 @@ class Progress:
         self.last_text = ""
         self.calls: dict[str, Call] = {}
         self.announced: set[str] = set()
-        self.hook_outputs: list[str] = []
         self.steps = 0
         self.depth = 0
 
@@ -59,10 +57,7 @@ class Progress:
             case events.Asked() if self.whole:
                 self.line(event.describe(), fg="yellow")
             case events.Answered() if self.whole:
-                self.line(
-                    f"> {'Approved. ' * event.approved}{event.text}" if event.approved or event.text else "> Denied.",
-                    bold=True,
-                )
+                self.line(f"> Approved. {event.text}" if event.approved else f"> {event.text or 'Denied.'}", bold=True)
             case events.ModelCalled():
                 self.steps += 1
             case events.Replied():
@@ -134,12 +129,10 @@ class Progress:
         self.announce(event.call_id)
         self.calls.pop(event.call_id, None)
         self.announced.discard(event.call_id)
-        # The result repeats what a failed hook has just shown.
-        text = event.result.text if self.whole else event.result.text.removesuffix(REMINDER)
-        for output in self.hook_outputs:
-            text = text.replace(f":\n{output}", ".")
-        self.hook_outputs.clear()
-        self.block(text, **({"fg": "red"} if event.result.is_error else {"dim": True}))
+        style: dict[str, Any] = {"fg": "red"} if event.result.is_error else {"dim": True}
+        for part in event.result.parts:
+            if part.text.strip() and (self.whole or not part.model_only):
+                self.block(part.text.lstrip("\n"), **style)
 
     def hook_ran(self, event: events.HookRan) -> None:
         if event.call_id:
@@ -148,6 +141,6 @@ class Progress:
             self.line(f"  ✓ hook {event.name} ({event.on})", fg="green")
             return
         self.line(f"  ✗ hook {event.name} ({event.on}) {event.outcome}", fg="red")
-        if not self.whole:
+        # The output of a hook around a call is in the call's result.
+        if not (self.whole or event.call_id):
             self.block(event.output, fg="red")
-            self.hook_outputs += [event.output] if event.call_id else []

@@ -13,10 +13,10 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
 from sprag.cli.terminal import say
-from sprag.core import state
 from sprag.core.events import Asked
-from sprag.core.masking import Secrets
-from sprag.core.people import Answer
+from sprag.core.run import Answer
+from sprag.util.paths import private_folder, state_folder
+from sprag.util.text import Secrets, short_hash
 
 
 async def ask_in_place(asked: Asked) -> Answer:
@@ -67,7 +67,7 @@ def message_prompt(project: Path, commands: Iterable[str]) -> PromptSession[str]
         multiline=True,
         prompt_continuation="  ",
         key_bindings=keys,
-        history=_History(state.private_folder(state.home() / "history") / state.key(project)),
+        history=_History(private_folder(state_folder() / "history") / short_hash(project)),
         completer=WordCompleter(list(commands), sentence=True),
         complete_while_typing=False,
         reserve_space_for_menu=0,

@@ -1,23 +1,16 @@
-"""Whether the model's last word is a real answer. A run completes on nothing less."""
+"""Reading the model's final reply. A run completes only on a real answer."""
 
 import re
-from collections.abc import Iterable
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from sprag.core.errors import NotAnAnswer
-from sprag.core.layer import Setup
 from sprag.core.messages import Reply
-from sprag.core.schema import explain
+from sprag.core.run import Setup
+from sprag.core.tool import explain
 
-_MARKUP = (
-    r"</?tool_call>|<function[=_]|<invoke\s|\[TOOL_CALLS\]|<\|python_tag\|>|tool\u2581call|<\|tool_call|\bto=functions\."
-    r"|^Action Input:"
-)
 _NO_WORDS = re.compile(r"(<think(ing)?>.*?(</think(ing)?>|\Z)|[\s\u200b-\u200f\u2060\ufeff\0])*+", re.DOTALL)
-_CODE_BLOCK = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
-_INLINE_CODE = re.compile(r"(?<!`)`[^`\n]+`(?!`)")
 _FENCED = re.compile(r"^```(?:json)?\s*\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
 
 
@@ -36,30 +29,11 @@ def read_answer(reply: Reply, setup: Setup) -> Any:
             f"Only these tools exist: {', '.join(offered)}. Call one, or answer." if offered else "Give your answer."
         )
         raise NotAnAnswer("The model's reply was empty.", f"Your reply was empty. {advice}")
-    if setup.output:
-        return _validated(text, setup.output, setup.form)
-    if offered and _holds_call(text, offered):
-        raise NotAnAnswer(
-            "The model wrote a tool call as plain text.",
-            "You wrote a tool call as text, so nothing ran. Make a real call with valid JSON arguments, "
-            f"or give your answer. The tools are: {', '.join(offered)}.",
-        )
-    return text
-
-
-def _holds_call(text: str, tools: Iterable[str]) -> bool:
-    names = "|".join(map(re.escape, tools))
-    as_json = rf"""["'](name|tool|tool_name|function)["']\s*:\s*["']({names})["']"""
-    as_any_json = r"""\A[\s`\[]*(json\s*\[?\s*)?\{\s*"name"\s*:\s*"[\w.-]+"\s*,\s*"arguments"\s*:"""
-    as_code = rf"^[ \t\[]*({names})(\(|[ :]*\{{)|<({names})[ >]"
-    pattern = "|".join([_MARKUP, as_json, as_any_json, as_code])
-    text = _INLINE_CODE.sub("", text) or text.strip("`")
-    in_a_sentence = re.search(rf"""\b({names})\((\w+=)?["'{{]""", _CODE_BLOCK.sub("", text))
-    return bool(in_a_sentence or re.search(pattern, text, re.MULTILINE))
+    return _validated(text, setup.output, setup.form) if setup.output else text
 
 
 def json_in(text: str) -> str:
-    """Models often put it in a code block."""
+    """The JSON in an answer, which models often put in a code block."""
     blocks: list[str] = _FENCED.findall(text.strip())
     return blocks[0] if len(blocks) == 1 else text
 

@@ -1,31 +1,23 @@
 """A run started by a call of another run. It has a fresh context, and its parent's workspace, limits and checks."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from pydantic_core import to_json
 
-from sprag.core.errors import BudgetSpent, ModelError, RunBusy, RunError, RunPaused, RunWaiting, ToolError
+from sprag.core.errors import BudgetSpent, ModelError, RunBusy, RunError, RunPaused, RunWaiting
 from sprag.core.events import ChildEnded, ChildStarted, Event, RunStarted
-from sprag.core.history import View
-from sprag.core.layer import Layer, Setup
 from sprag.core.messages import Call
-from sprag.core.run import Run
-from sprag.core.runner import carry_out, checked_message
+from sprag.core.run import Run, Setup, View
+from sprag.core.runner import checked_message, execute
+from sprag.util.errors import ToolError
 
 MAX_DEPTH = 2
-
-
-def inheriting(own: Sequence[Layer], parents: Sequence[Layer]) -> tuple[Layer, ...]:
-    """The parent's checks go innermost, where they see what really runs."""
-    passed_on = [layer for layer in parents if layer.inherited]
-    return (*(layer for layer in own if layer not in passed_on), *passed_on)
 
 
 async def start_child(
     parent: Run, name: str, setup: Setup, task: str, *, read_only: bool, call: Call | None = None
 ) -> Any:
-    """The child's id comes from its name, so starting it again after a crash resumes it, or gives its result."""
+    """Run a child and return its output. Its id comes from its name, so a second start resumes it."""
     id = f"{parent.id}~{name}"
     # Whoever holds the parent holds its children, even those that a frozen worker has not let go of.
     with parent.journal.claim(id, force=True) as owner:
@@ -43,7 +35,7 @@ async def start_child(
             task=checked_message(task), project=where.project, workspace=where.workspace, parent=parent.id
         )
         try:
-            return (await carry_out(child, setup, opening)).output
+            return (await execute(child, setup, opening)).output
         finally:
             if ended.get(id) != child.summary.status:
                 parent.record(ChildEnded(child=id, status=child.summary.status))
@@ -61,14 +53,14 @@ class _Children(View):
 
 
 async def run_child(parent: Run, call: Call, setup: Setup, task: str, *, read_only: bool) -> str:
-    """A child as a tool: its failure is an error result, unless it is one that halts the parent too."""
+    """Run a child for a call. Its failure is an error result, unless it is one that halts the parent too."""
     if len(parent.lineage) > MAX_DEPTH:
         raise ToolError("Subagents can't be nested any deeper. Do this yourself.")
-    place = parent.place(call)
+    key = parent.call_key(call)
     try:
-        output = await start_child(parent, place.rpartition("~")[2], setup, task, read_only=read_only, call=call)
+        output = await start_child(parent, key.rpartition("~")[2], setup, task, read_only=read_only, call=call)
     except RunError as error:
-        if not _halts_the_parent(error, place):
+        if not _halts_the_parent(error, key):
             raise ToolError(f"The subagent did not finish, and its work may be partial. {error}") from None
         error.run_id = parent.id
         raise

@@ -1,25 +1,15 @@
-"""What a call does to files, as guards see it: known from checkpoints, or foreseen from its arguments."""
+"""What a call does: the command that it runs, and how it changes files."""
 
-import glob
 import os
-import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
-from pathlib import Path
-from typing import Any
+import stat
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
 
-from sprag.core.batches import batched
-from sprag.core.edits import replace_text
-from sprag.core.errors import ToolError
-from sprag.core.files import Change
-from sprag.core.writes import written_files
+from sprag.util.text import valid
 
-FILE_TOOLS = ("write_file", "edit_file")
-_WORD = re.compile(r"\w+")
-_COMMENT = re.compile(r"\s*(#(?![a-z!\[])|//|/\*|\* |-- |<!--)")
-_TEXTS_AT_ONCE = 200
+if TYPE_CHECKING:
+    from sprag.core.messages import Call, ToolResult
 
 
 @dataclass(frozen=True)
@@ -32,107 +22,94 @@ class FileEffect:
 
 
 @dataclass(frozen=True)
-class Effect:
-    """One call and the files that it changes, relative to the project."""
+class Edit:
+    """What a file tool sets out to write: `new` in place of `old`, or with no `old`, in place of the whole file."""
 
-    tool: str
+    path: str
+    new: str
+    old: str | None = None
+    everywhere: bool = False
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What a check judges. The tool describes `command`, `network` and `edit`; the rest is added as it is known.
+
+    `paths` are all that the call names or changed. `files` has the texts of those that some check reads.
+    At a stop there is no call, but the model's `answer`, and a count of the `refusals` so far.
+    """
+
+    tool: str = ""
     input: dict[str, Any] = field(default_factory=dict)
     files: Sequence[FileEffect] = ()
+    command: str = ""
+    network: bool = False
+    edit: Edit | None = None
+    paths: Sequence[str] = ()
+    call: "Call | None" = None
+    result: "ToolResult | None" = None
+    seconds: float = 0.0
+    answer: str | None = None
+    refusals: int = 0
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file, link or folder. `blob` names its content; what was too big to copy has a `skipped` stamp instead."""
+
+    mode: int
+    blob: str = ""
+    skipped: str = ""
 
     @property
-    def command(self) -> str:
-        command = self.input.get("command") if self.tool == "run_bash" else None
-        return command if isinstance(command, str) else ""
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode) and bool(self.blob)
 
 
-Reader = Callable[[str], str | None]
+@dataclass(frozen=True)
+class Change:
+    """How one path in the workspace changed. If the path isn't valid Unicode, `raw` has its bytes in hex.
+
+    `moved_in` marks a file that came from a folder that checkpoints leave out, so that undo can't put it back.
+    """
+
+    path: str
+    before: Entry | None
+    after: Entry | None
+    raw: str = ""
+    moved_in: bool = False
+
+    @classmethod
+    def of(cls, name: str, before: Entry | None, after: Entry | None) -> Self:
+        return cls(valid(name), before, after, "" if valid(name) == name else os.fsencode(name).hex())
+
+    @property
+    def name(self) -> str:
+        """The path as the file system knows it."""
+        return os.fsdecode(bytes.fromhex(self.raw)) if self.raw else self.path
+
+    @property
+    def reversible(self) -> bool:
+        return not self.moved_in and not any(entry and entry.skipped for entry in (self.before, self.after))
+
+    @property
+    def of_a_folder(self) -> bool:
+        return all(entry is None or entry.is_folder for entry in (self.before, self.after))
+
+    def reversed(self) -> "Change":
+        return replace(self, before=self.after, after=self.before)
 
 
-def foreseen(tool: str, input: dict[str, Any], workspace: Path, project: Path, read: Reader | None = None) -> Effect:
-    """What a call would change. `read` gives a file's present text; without it, only the arguments are known."""
-
-    def relative(path: str) -> str:
-        return os.path.relpath(os.path.realpath(workspace / path.replace("\0", "")), project)
-
-    files = []
-    path, text = input.get("path"), input.get("content" if tool == "write_file" else "new")
-    if tool == "run_bash" and isinstance(input.get("command"), str):
-        for name, before, after in dict.fromkeys(written_files(input["command"])):
-            names = _files_at(workspace, name) if read and after is None else []
-            files += [FileEffect(relative(each), before, after) for each in names or [name]]
-    elif tool in FILE_TOOLS and isinstance(path, str) and isinstance(text, str):
-        before = read(path) if read else None
-        try:
-            if tool == "edit_file" and read is None:
-                before = str(input.get("old"))
-            elif tool == "edit_file":
-                text = replace_text(
-                    before or "", str(input.get("old")), text, everywhere=bool(input.get("replace_all"))
-                )[0]
-            files = [FileEffect(relative(path), before, text)]
-        except ToolError:
-            pass
-    return Effect(tool, input, [file for file in files if not file.path.startswith("../")])
-
-
-def _files_at(workspace: Path, pattern: str) -> list[str]:
-    """What `rm -r` would find there today."""
-    inside = (
-        name
-        for end in ("", "/**")
-        for name in glob.iglob(pattern.replace("\0", "") + end, root_dir=workspace, recursive=True)
-    )
-    return [name for name in islice(inside, 5000) if not (workspace / name).is_dir()]
-
-
-def reader(workspace: Path) -> Reader:
-    def read(path: str) -> str | None:
-        return as_text((workspace / path).read_bytes()) if os.path.isfile(workspace / path) else None
-
-    return read
-
-
-def as_text(data: bytes) -> str:
-    return data.decode("utf-8-sig", errors="replace")
-
-
-def recorded(changes: Sequence[Change], contents: Callable[..., list[bytes]], prefix: str) -> Iterator[FileEffect]:
-    """Changes with their texts. `prefix` is the workspace's path within the project."""
-    files = [change for change in changes if not change.of_a_folder]
-    for batch in batched(files, _TEXTS_AT_ONCE):
-        texts = map(as_text, contents([side for change in batch for side in (change.before, change.after)]))
-        for change, before, after in zip(batch, texts, texts, strict=True):
-            path = os.path.normpath(os.path.join(prefix, change.path))
-            yield FileEffect(path, before if change.before else None, after if change.after else None)
-
-
-def added_lines(files: Sequence[FileEffect], count: Callable[[str], int]) -> Iterator[tuple[str, str]]:
-    """Each new line in which `count` finds something, with its file. One that moved or was reformatted isn't new."""
-    removed: list[str] = []
-    added: list[tuple[str, str]] = []
-    for file in files:
-        before, after = (file.before or "").splitlines(), (file.after or "").splitlines()
-        removed += only_in(before, after)
-        added += [(file.path, line) for line in only_in(after, before) if count(line)]
-    if not added:
-        return
-    moved = Counter(line.strip() for line in removed)
-    code = [line for line in removed if not _COMMENT.match(line)]
-    # A formatter splits, joins and sorts, but brings in no new word, and leaves no more matches than there were.
-    words, spare = {word for line in code for word in _WORD.findall(line)}, sum(map(count, code))
-    for path, line in sorted(added, key=lambda item: not moved[item[1].strip()]):
-        if _COMMENT.match(line) and moved[line.strip()]:
-            moved[line.strip()] -= 1
-        elif spare >= count(line) and words.issuperset(_WORD.findall(line)):
-            spare -= count(line)
-        else:
-            yield path, line
-
-
-def only_in(lines: Sequence[str], others: Sequence[str]) -> list[str]:
-    unmatched, found = Counter(others), []
-    for line in lines:
-        unmatched[line] -= 1
-        if unmatched[line] < 0:
-            found.append(line)
-    return found
+def merged(changes: Iterable[Change]) -> list[Change]:
+    """The net effect of changes made one after another."""
+    net: dict[str, Change] = {}
+    for change in changes:
+        first = net.get(change.name, change)
+        net[change.name] = replace(change, before=first.before, moved_in=first.moved_in or change.moved_in)
+        if net[change.name].before == change.after:
+            del net[change.name]
+    return [change for _, change in sorted(net.items())]

@@ -3,24 +3,9 @@
 from typing import ClassVar, Literal
 
 from sprag.core.messages import Usage
+from sprag.util.errors import SpragError
 
 Status = Literal["queued", "running", "interrupted", "waiting", "completed", "stopped", "failed", "cancelled"]
-
-
-class SpragError(Exception):
-    """Its message says what happened and what to do next."""
-
-    exit_code: ClassVar[int] = 1
-
-
-class UsageError(SpragError, ValueError):
-    """A wrong argument or setting."""
-
-    exit_code = 2
-
-
-class ToolError(SpragError):
-    """Raise it in a tool to give the model exactly this message as an error result."""
 
 
 class RunError(SpragError):

@@ -2,17 +2,16 @@
 
 import json
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
+from sprag.core.effects import Change
 from sprag.core.errors import Status
-from sprag.core.files import Change
 from sprag.core.messages import Call, Message, Note, Reply, ToolResult, ToolSpec, Usage
 
-if TYPE_CHECKING:
-    from sprag.core.run import Run
-
+# Format 1 stores a call's key under the name "place".
+_CALL_KEY = Field(validation_alias=AliasChoices("call_key", "place"), serialization_alias="place")
 _classes: dict[str, type["Event"]] = {}
 
 
@@ -20,7 +19,7 @@ class Event(BaseModel):
     """Subclass it with a `type` of your own to remember something. `run`, `seq` and `time` are set on recording."""
 
     # Unknown fields and types are kept, so that a reader never loses what another program wrote.
-    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True, serialize_by_alias=True)
 
     type: str
     version: int = 1
@@ -142,7 +141,7 @@ class HookRan(Event):
 
 
 class CheckpointTaken(Event):
-    """The workspace as a git tree, just before `cause` acts on it. `place` identifies the call.
+    """The workspace as a git tree, just before `cause` acts on it.
 
     The first one after each start or resumption has the user's `commits`: HEAD, then the tips of the other refs.
     """
@@ -152,7 +151,7 @@ class CheckpointTaken(Event):
     tree: str
     commits: tuple[str, ...] = ()
     step: int
-    place: str | None
+    call_key: Annotated[str | None, _CALL_KEY]
     cause: str
 
 
@@ -162,7 +161,7 @@ class FilesChanged(Event):
     type: Literal["files_changed"] = "files_changed"
     changes: tuple[Change, ...]
     step: int
-    place: str | None
+    call_key: Annotated[str | None, _CALL_KEY]
     cause: str
 
 
@@ -176,11 +175,6 @@ class GuardFired(Event):
     model: str
     step: int
     call_id: str | None
-
-    @classmethod
-    def at(cls, run: "Run", call: Call | None, rule: str, evidence: str, action: str) -> "GuardFired":
-        where = {"model": run.setup.model.name, "step": run.top.summary.steps, "call_id": call.id if call else None}
-        return cls.model_validate({"rule": rule, "evidence": evidence, "action": action, **where})
 
 
 class GuardPassed(Event):
@@ -275,7 +269,7 @@ class Asked(Event):
     text: str
     tool: str
     input: dict[str, Any]
-    place: str
+    call_key: Annotated[str, _CALL_KEY]
 
     def describe(self) -> str:
         if self.kind == "question":

@@ -1,9 +1,9 @@
-"""The views that every run has: its conversation and its summary."""
+"""What is folded from every run's events: its conversation and its summary."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any
 
 from sprag.core.errors import Status
 from sprag.core.events import (
@@ -23,25 +23,6 @@ from sprag.core.events import (
 )
 from sprag.core.messages import Call, Message, Note, Reply, Results, ToolResult, ToolSpec, Usage, without_reasoning
 
-if TYPE_CHECKING:
-    from sprag.core.protocols import Journal
-
-
-class View:
-    """State folded from a run's events, one at a time, so that a step's cost doesn't grow with the run."""
-
-    sees: ClassVar[tuple[type[Event], ...]] = ()
-
-    def apply(self, event: Event) -> None:
-        raise NotImplementedError
-
-    @classmethod
-    def read(cls, journal: "Journal", run_id: str) -> Self:
-        view = cls()
-        for event in journal.read(run_id, only=cls.sees):
-            view.apply(event)
-        return view
-
 
 @dataclass
 class Round:
@@ -57,7 +38,7 @@ class Round:
 
 
 @dataclass
-class History(View):
+class History:
     """What the next request holds, and what is outstanding."""
 
     model: str = ""
@@ -73,7 +54,7 @@ class History(View):
         return [call for call in self.round.calls if call.id not in self.round.results]
 
     @property
-    def last_word(self) -> Reply | None:
+    def final_reply(self) -> Reply | None:
         """The model's reply, if it asks for nothing and nothing has been said since."""
         last = self.messages[-1]
         return last if isinstance(last, Reply) and not last.calls and last.stop != "paused" else None
@@ -86,8 +67,8 @@ class History(View):
     def restarted(self, cause: str, messages: Sequence[Message] | None = None, **changes: Any) -> PrefixStarted:
         """The event that starts a new prefix: like this one but for the changes, and without the old reasoning."""
         fields = {"model": self.model, "agent": self.agent, "system": self.system, "tools": self.tools} | changes
-        carried = without_reasoning(self.messages if messages is None else messages)
-        return PrefixStarted.model_validate({"cause": cause, "messages": carried, **fields})
+        stored = without_reasoning(self.messages if messages is None else messages)
+        return PrefixStarted.model_validate({"cause": cause, "messages": stored, **fields})
 
     def apply(self, event: Event) -> None:
         match event:

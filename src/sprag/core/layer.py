@@ -1,48 +1,14 @@
 """The one extension mechanism: a layer wraps the run, a model call or a tool call."""
 
-import json
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
-from pydantic import TypeAdapter
-
 from sprag.core.messages import Call, Reply, Request, ToolResult
-from sprag.core.protocols import Model
-from sprag.core.run import Run
-from sprag.core.schema import tidy_schema
-from sprag.core.tool import Tool
+from sprag.core.run import Run, Setup
 
 In = TypeVar("In")
 Out = TypeVar("Out")
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What a run works with. Layers add to it on the way in; the loop then fixes the prompt."""
-
-    model: Model
-    instructions: tuple[str, ...]
-    tools: Mapping[str, Tool]
-    layers: tuple["Layer", ...]
-    output: TypeAdapter[Any] | None = None
-    name: str = ""
-
-    @property
-    def form(self) -> str:
-        """The instruction that gives the answer's form, if there is an output type."""
-        if self.output is None:
-            return ""
-        schema = json.dumps(tidy_schema(self.output.json_schema()))
-        return f"When you have finished, reply with nothing but JSON that fits this schema: {schema}"
-
-    def adding(self, *instructions: str, tools: Iterable[Tool] = ()) -> Self:
-        return replace(
-            self,
-            instructions=tuple(dict.fromkeys([*self.instructions, *instructions])),
-            tools={**self.tools, **{tool.name: tool for tool in tools}},
-        )
 
 
 NextRun = Callable[[Run, Setup], Awaitable[Any]]
@@ -58,8 +24,15 @@ class Layer:
 
     @property
     def name(self) -> str:
-        """What `--without` calls it: `ask_user` for `AskUser`."""
+        """The name for `--without`: `ask_user` for `AskUser`."""
         return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
+
+    def names(self) -> list[str]:
+        """All that `without` accepts: the layer's name, and those of any parts that can be left out alone."""
+        return [self.name]
+
+    def without(self, names: Collection[str]) -> Self | None:
+        return None if self.name in names else self
 
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         return await next(run, setup)
@@ -74,6 +47,12 @@ class Layer:
 def owner(run: Run, layer: Layer) -> Run:
     """The highest run that has this layer: the one that the others inherited it from."""
     return next((above for above in reversed(run.lineage) if layer in above.setup.layers), run)
+
+
+def inheriting(own: Sequence[Layer], parents: Sequence[Layer]) -> tuple[Layer, ...]:
+    """A child's layers. Those that it inherits go innermost, where they see what really runs."""
+    passed_on = [layer for layer in parents if layer.inherited]
+    return (*(layer for layer in own if layer not in passed_on), *passed_on)
 
 
 def stack(

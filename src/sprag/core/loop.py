@@ -4,17 +4,16 @@ import asyncio
 from typing import Any
 
 from sprag.core.answers import read_answer
-from sprag.core.calls import answer_call, call_tool, next_batch
 from sprag.core.events import Replied
-from sprag.core.layer import Setup, stack
+from sprag.core.layer import stack
 from sprag.core.messages import Request
-from sprag.core.run import Run
-from sprag.core.steps import call_model, fix_prefix, tidy
+from sprag.core.run import Run, Setup
+from sprag.core.steps import answer_call, call_model, call_tool, freeze_prompt, next_batch, normalize_reply
 
 
 async def loop(run: Run, setup: Setup) -> Any:
     """Answer the unanswered calls, else ask the model, else finish."""
-    fix_prefix(run, setup)
+    freeze_prompt(run, setup)
     history = run.history
     ask = stack([layer.wrap_model for layer in setup.layers], call_model)
     act = stack([layer.wrap_tool for layer in setup.layers], call_tool)
@@ -26,9 +25,9 @@ async def loop(run: Run, setup: Setup) -> Any:
             for outcome in await asyncio.gather(*batch, return_exceptions=True):
                 if isinstance(outcome, BaseException):
                     raise outcome
-        elif history.last_word is None:
+        elif history.final_reply is None:
             request = Request(setup.model, history.system, history.tools, history.messages)
             reply = await ask(run, request)
-            run.record(Replied(reply=tidy(reply, history)))
+            run.record(Replied(reply=normalize_reply(reply, history)))
         else:
-            return read_answer(history.last_word, setup)
+            return read_answer(history.final_reply, setup)

@@ -1,16 +1,13 @@
 """A conversation, in a form that belongs to no provider."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
+from pydantic import model_serializer, model_validator
 from pydantic_core import from_json
-
-if TYPE_CHECKING:
-    from sprag.core.protocols import Model
 
 
 @dataclass(frozen=True)
@@ -22,7 +19,7 @@ class Usage:
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
 
-    def __add__(self, other: Usage) -> Usage:
+    def __add__(self, other: "Usage") -> "Usage":
         return Usage(
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
@@ -58,21 +55,74 @@ class Call:
 
 
 @dataclass(frozen=True)
-class ToolResult:
-    """What the model is told about a call.
-
-    `changed` holds the paths that it changed, relative to the workspace. `from_user` holds any words of the user's
-    in the text, so that compaction keeps them.
-    """
+class Text:
+    """A part of a message's content. One that is `model_only` is left out of live progress."""
 
     text: str
+    model_only: bool = False
+    type: Literal["text"] = "text"
+
+
+Part = Text
+
+
+@dataclass(frozen=True)
+class _Content:
+    """Content for the model: a list of parts, or a string as short for one part of text."""
+
+    content: str | tuple[Part, ...]
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (Text(self.content),) if isinstance(self.content, str) else self.content
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+    @model_serializer(mode="wrap")
+    def _dump(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        """The JSON has all the `text`, for any reader, and under `added` the parts after the first."""
+        fields = dump(self)
+        content = fields.pop("content")
+        return {"text": self.text} | fields | ({} if isinstance(content, str) else {"added": content[1:]})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _load(cls, fields: Any) -> Any:
+        if not (isinstance(fields, dict) and isinstance(text := fields.get("text"), str)):
+            return fields
+        added = fields.get("added", ())
+        ending = "".join(part.get("text", "") for part in added)
+        in_parts = added and text.endswith(ending)
+        return fields | {"content": (Text(text.removesuffix(ending)), *added) if in_parts else text}
+
+
+@dataclass(frozen=True)
+class ToolResult(_Content):
+    """The outcome of a call: content for the model, and details for code and screens.
+
+    `changed` holds the paths that it changed, relative to the workspace. `from_user` holds any words of the user's
+    in the content, so that compaction keeps them. With a `halt`, the run stops for that reason after this result.
+    """
+
     is_error: bool = False
     changed: tuple[str, ...] = ()
     from_user: str = ""
+    exit_code: int | None = None
+    denied: bool = False
+    halt: str = ""
 
-    def adding(self, note: str, *, is_error: bool = False, from_user: str = "") -> Self:
-        text = f"{self.text}\n\n{note}"
-        return replace(self, text=text, is_error=self.is_error or is_error, from_user=from_user or self.from_user)
+    @property
+    def output(self) -> str:
+        """The first part: what the tool itself gave, without what was added to it."""
+        return self.parts[0].text
+
+    def with_output(self, text: str) -> Self:
+        return replace(self, content=(Text(text), *self.parts[1:]))
+
+    def adding(self, note: str, *, is_error: bool = False, gap: str = "\n\n", model_only: bool = False) -> Self:
+        return replace(self, content=(*self.parts, Text(gap + note, model_only)), is_error=self.is_error or is_error)
 
 
 class _Encodable:
@@ -83,14 +133,13 @@ class _Encodable:
 
 
 @dataclass(frozen=True)
-class Note(_Encodable):
-    """Text for the model, from the user or from a layer.
+class Note(_Content, _Encodable):
+    """Content for the model, from the user or from a layer.
 
     A note with a `topic` is a standing fact: it outlasts compaction, until a later note has the same topic.
-    A `preface` is sent ahead of the text. It describes a moment, so neither compaction nor a case keeps it.
+    A `preface` is sent ahead of the text. It is true only at the start, so compaction and cases drop it.
     """
 
-    text: str
     source: str = "user"
     topic: str | None = None
     preface: str = ""
@@ -138,13 +187,45 @@ class ToolSpec:
 class Request:
     """One model call. In the loop, `messages` is the run's own list: a note added on the way is sent too."""
 
-    model: Model
+    model: "Model"
     system: str
     tools: Sequence[ToolSpec]
     messages: Sequence[Message]
     purpose: str = "step"
 
 
+class Model(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def keys(self) -> Sequence[str]:
+        """Credentials that must be kept out of the journal."""
+
+    @property
+    def context_window(self) -> int | None:
+        """The window, if the user has set it."""
+
+    @property
+    def cheaper(self) -> "Model | None":
+        """A model from the same source that will do for summaries."""
+
+    async def reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
+        """Return a whole reply or raise `ModelError`."""
+
+    async def window(self) -> int | None:
+        """The context window in tokens, if it is known."""
+
+
+def characters(message: Message) -> int:
+    """A message's rough size. Each message and call is given some extra for its framing."""
+    if isinstance(message, Note):
+        return 30 + len(message.whole)
+    if isinstance(message, Reply):
+        return 30 + len(message.text) + sum(60 + len(json.dumps(call.input)) for call in message.calls)
+    return sum(60 + len(result.text) for _, result in message.answers)
+
+
 def without_reasoning(messages: Sequence[Message]) -> tuple[Message, ...]:
-    """Reasoning is bound to everything before it, so it can't be carried under a new prefix."""
+    """Drop the replies' reasoning, which is bound to everything before it and so is void under a new prefix."""
     return tuple(replace(message, native={}) if isinstance(message, Reply) else message for message in messages)

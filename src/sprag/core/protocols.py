@@ -1,53 +1,16 @@
-"""What the core needs from a model, a journal and a workspace."""
+"""What the core needs from a journal and a workspace."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Protocol, TypeVar, overload
+from typing import Any, Protocol, TypeVar, overload
 
-from sprag.core.events import Event, TextDelta
-from sprag.core.files import Checkpoints
+from sprag.core.events import Event
 from sprag.core.history import Summary
-from sprag.core.messages import Reply, Request
 
 E = TypeVar("E", bound=Event)
-
-
-class Model(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def keys(self) -> Sequence[str]:
-        """Credentials that must be kept out of the journal."""
-
-    @property
-    def context_window(self) -> int | None:
-        """The window, if the user has set it."""
-
-    @property
-    def cheaper(self) -> "Model | None":
-        """A model from the same source that will do for summaries."""
-
-    async def reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
-        """Return a whole reply or raise `ModelError`."""
-
-    async def window(self) -> int | None:
-        """The context window in tokens, if it is known."""
-
-
-@dataclass(frozen=True)
-class Order:
-    """Left for whoever holds a run: a message for the model or, with none, an order to cancel."""
-
-    id: str
-    message: str | None
-
-
-# Called, on any thread, with the id of a run that has news. For an order, "!" comes before the id.
-Watcher = Callable[[str, TextDelta | None], None]
 
 
 class Journal(Protocol):
@@ -107,7 +70,8 @@ class Workspace(Protocol):
         """A folder outside the workspace that the agent can read but not write."""
 
     @property
-    def checkpoints(self) -> Checkpoints: ...
+    def checkpoints(self) -> Any:
+        """Its `CheckpointStore`, which the core never uses."""
 
     def locate(self, path: str, *, write: bool = False, approved: bool = False) -> Path:
         """The real path, if the agent may use it so. Writing a protected file takes approval."""

@@ -1,31 +1,81 @@
-"""A run: the one writer of a list of events, and the views folded from them."""
+"""A run: the one writer of a list of events, with the views folded from them and the set-up that it works with."""
 
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import Any, ClassVar, Self, TypeVar, cast
 
-from sprag.core.errors import UsageError
-from sprag.core.events import Event, NoteAdded, Notice
-from sprag.core.history import History, Summary, View
-from sprag.core.masking import Secrets
-from sprag.core.messages import Call, Note
+from pydantic import TypeAdapter
+
+from sprag.core.effects import Effect
+from sprag.core.events import Asked, Event, NoteAdded, Notice
+from sprag.core.history import History, Summary
+from sprag.core.messages import Call, Model, Note
 from sprag.core.protocols import Journal, Workspace
-from sprag.core.text import map_strings
+from sprag.core.tool import Injected, Tool, tidy_schema
+from sprag.util.errors import UsageError
+from sprag.util.text import Secrets, map_strings
 
-if TYPE_CHECKING:
-    from sprag.core.layer import Setup
-    from sprag.core.people import Person
-
-V = TypeVar("V", bound=View)
+V = TypeVar("V", bound="View")
 Listener = Callable[[Event], None]
+# True approves and False denies. Text answers a question, or denies with a reason. None leaves the run waiting.
+Answer = bool | str | None
+Person = Callable[[Asked], Answer | Awaitable[Answer]]
+SMALL_RESULT = 2_000
+LARGE_RESULT = 20_000
 
 
-class Run:
-    """What layers get, and tools that have a parameter of this type."""
+class View:
+    """State folded from a run's events, one at a time, so that a step's cost doesn't grow with the run."""
 
-    setup: "Setup"
+    sees: ClassVar[tuple[type[Event], ...]] = ()
+
+    def apply(self, event: Event) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def read(cls, journal: Journal, run_id: str) -> Self:
+        """Fold a stored run's events into a new view."""
+        view = cls()
+        for event in journal.read(run_id, only=cls.sees):
+            view.apply(event)
+        return view
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a run works with. Layers add to it on the way in; the loop then freezes the prompt."""
+
+    model: Model
+    instructions: tuple[str, ...]
+    tools: Mapping[str, Tool]
+    layers: tuple[Any, ...]  # each a `Layer`, which is defined in terms of this module
+    output: TypeAdapter[Any] | None = None
+    name: str = ""
+
+    @property
+    def form(self) -> str:
+        """The instruction that gives the answer's form, if there is an output type."""
+        if self.output is None:
+            return ""
+        schema = json.dumps(tidy_schema(self.output.json_schema()))
+        return f"When you have finished, reply with nothing but JSON that fits this schema: {schema}"
+
+    def adding(self, *instructions: str, tools: Iterable[Tool] = ()) -> Self:
+        return replace(
+            self,
+            instructions=tuple(dict.fromkeys([*self.instructions, *instructions])),
+            tools={**self.tools, **{tool.name: tool for tool in tools}},
+        )
+
+
+class Run(Injected):
+    """One run's state. Layers are given it, and so is a tool that has a parameter of this type."""
+
+    setup: Setup
 
     def __init__(
         self, id: str, journal: Journal, owner: int, listener: Listener | None = None, parent: "Run | None" = None
@@ -36,7 +86,6 @@ class Run:
         self.parent = parent
         self.workspace: Workspace | None = parent.workspace if parent else None
         self.secrets: Secrets = parent.secrets if parent else Secrets()
-        self.checkpointing: bool = parent.checkpointing if parent else False
         self.read_only = False
         self.pausing = False
         self.before_recording: list[Listener] = []
@@ -58,10 +107,24 @@ class Run:
     def top(self) -> "Run":
         return self.lineage[-1]
 
-    def place(self, call: Call) -> str:
-        """A name for an unanswered call that no other call of any run has, and that a crash doesn't change."""
+    def call_key(self, call: Call) -> str:
+        """Identify an unanswered call. The key is unique across runs, and the same after a crash."""
         ids = [asked.id for asked in self.history.round.calls]
         return f"{self.id}~{self.history.round.seq}.{ids.index(call.id) + 1}"
+
+    def effect_of(self, call: Call) -> Effect:
+        """What a call sets out to do, as its tool describes it."""
+        tool = self.setup.tools.get(call.name)
+        return replace((tool.describe if tool else Effect)(call.name, call.input), call=call)
+
+    def is_read_only(self, call: Call) -> bool:
+        tool = self.setup.tools.get(call.name)
+        return tool is not None and (tool.read_only(call.input) if callable(tool.read_only) else tool.read_only)
+
+    async def room_for_a_result(self) -> int:
+        """How many characters one result may have: about a tenth of the window."""
+        window = await self.setup.model.window()
+        return min(LARGE_RESULT, max(SMALL_RESULT, window * 4 // 10)) if window else LARGE_RESULT
 
     def folder(self, path: Path | None) -> Path:
         """A folder given relative to the workspace, or by default the workspace itself."""

@@ -6,14 +6,14 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from sprag.core.errors import RunError, RunFailed, RunPaused, UsageError
+from sprag.core.errors import RunError, RunFailed, RunPaused
 from sprag.core.events import RunEnded, RunQueued, RunResumed, RunStarted
-from sprag.core.layer import Setup, stack
+from sprag.core.layer import stack
 from sprag.core.loop import loop
 from sprag.core.messages import Usage
-from sprag.core.run import Run
-from sprag.core.text import clean
-from sprag.core.watching import settle
+from sprag.core.run import Run, Setup
+from sprag.util.errors import UsageError
+from sprag.util.text import clean
 
 MAX_MESSAGE = 4_000_000
 
@@ -45,11 +45,11 @@ def checked_message(text: str) -> str:
     return clean(text)
 
 
-async def carry_out(run: Run, setup: Setup, opening: RunStarted | RunResumed) -> Result:
+async def execute(run: Run, setup: Setup, opening: RunStarted | RunResumed) -> Result:
     """Start or continue a run, and return only if it completes. Asking again for a completed run costs nothing."""
     run.secrets.add(setup.model.keys)
     # A completed run that has been told something since, such as an undo, has more to do when it is resumed.
-    finished = run.summary.status == "completed" and (isinstance(opening, RunStarted) or run.history.last_word)
+    finished = run.summary.status == "completed" and (isinstance(opening, RunStarted) or run.history.final_reply)
     if isinstance(opening, RunStarted) and run.summary.started:
         if run.secrets.scrub(opening.task) != run.summary.task:
             raise UsageError(f"The run {run.id} exists with another task. Choose a new id, or resume it.")
@@ -70,8 +70,6 @@ async def drive(run: Run, setup: Setup) -> Any:
 
 async def _recording_the_end(run: Run, setup: Setup) -> Any:
     try:
-        if run.workspace and not run.parent:
-            await settle(run)
         output = await drive(run, setup)
         stored = run.setup.output.dump_python(output, mode="json", by_alias=True) if run.setup.output else output
     except (asyncio.CancelledError, KeyboardInterrupt):

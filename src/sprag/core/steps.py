@@ -1,26 +1,38 @@
-"""A step: one model call, under a prefix that only grows."""
+"""A step: one model call under a prompt that only grows, then one result for each call that it made."""
 
+import asyncio
 import re
 import secrets
 import time
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
-from sprag.core.errors import ModelError
-from sprag.core.events import ModelCalled, PrefixStarted, TextDelta
+from sprag.core.errors import ModelError, RunError, RunStopped
+from sprag.core.events import CallFinished, CallStarted, ModelCalled, PrefixStarted, TextDelta
 from sprag.core.history import History
-from sprag.core.layer import Setup
-from sprag.core.messages import Call, Reply, Request
-from sprag.core.run import Run
+from sprag.core.layer import NextTool
+from sprag.core.messages import Call, Reply, Request, ToolResult
+from sprag.core.run import Run, Setup
+from sprag.util.errors import ToolError
+from sprag.util.text import clip
 
+MAX_RESULT = 50_000
+MAX_BATCH = 32
+OUTCOME_UNKNOWN = (
+    "This call was interrupted, and its outcome is unknown: it may have done all, part or none of its work. "
+    "Check before you repeat it."
+)
+AFTER_INTERRUPTION = "This call was not run, because an earlier call of the same reply was interrupted."
+AFTER_MESSAGE = "This call was not run, because the user sent a message first."
 CUT_OFF = (
     "Your reply was cut off at the output limit, so none of its calls ran. "
     "Write less at once: make one call at a time, and build a large file in several parts."
 )
 
 
-def fix_prefix(run: Run, setup: Setup) -> None:
-    """Fix the system prompt and the tool list, once. Only a change of model or of agent starts them afresh."""
+def freeze_prompt(run: Run, setup: Setup) -> None:
+    """Record the system prompt and the tool list, once. Only a change of model or of agent starts them afresh."""
     tools = {name: tool for name, tool in setup.tools.items() if not run.read_only or tool.suits_a_reader}
     run.setup = replace(setup, tools=tools)
     history = run.history
@@ -69,7 +81,7 @@ async def call_model(run: Run, request: Request) -> Reply:
     return reply
 
 
-def tidy(reply: Reply, history: History) -> Reply:
+def normalize_reply(reply: Reply, history: History) -> Reply:
     """Give each call an id of its own and a name that providers take back, and disarm those of a cut-off reply."""
     calls: dict[str, Call] = {}
     for call in reply.calls:
@@ -81,3 +93,65 @@ def tidy(reply: Reply, history: History) -> Reply:
             call, approved=False, name=re.sub(r"[^\w-]", "_", call.name, flags=re.ASCII)[:64] or "unnamed"
         )
     return replace(reply, calls=tuple(calls.values()))
+
+
+def next_batch(run: Run) -> list[Call]:
+    """The leading read-only calls, to run side by side, or else the first call alone."""
+    calls = run.history.unanswered
+    return list(takewhile(lambda call: run.is_read_only(call), calls[:MAX_BATCH])) or calls[:1]
+
+
+async def answer_call(run: Run, call: Call, act: NextTool) -> None:
+    """Pass a call through the layers, unless it must not run, and record its result."""
+    interrupted = call.id in run.history.round.started and not _can_repeat(run, call)
+    if objection := OUTCOME_UNKNOWN if interrupted else _objection(run, call):
+        result = ToolResult(objection, is_error=True)
+    else:
+        result = await act(run, call)
+    if run.mask(result.text) != result.text:
+        result = replace(result, content=tuple(replace(part, text=run.mask(part.text)) for part in result.parts))
+    if len(result.text) > MAX_RESULT:
+        result = replace(result, content=clip(result.text, MAX_RESULT))
+    run.record(CallFinished(call_id=call.id, name=call.name, result=result, interrupted=interrupted))
+    if result.halt:
+        raise RunStopped(result.halt)
+
+
+def _user_has_spoken(run: Run) -> bool:
+    return any(note.source == "user" for note in run.history.round.notes)
+
+
+def _can_repeat(run: Run, call: Call) -> bool:
+    tool = run.setup.tools.get(call.name)
+    return (
+        run.is_read_only(call) or run.read_only or (tool is not None and tool.resumable and not _user_has_spoken(run))
+    )
+
+
+def _objection(run: Run, call: Call) -> str | None:
+    if run.history.round.interrupted:
+        return AFTER_INTERRUPTION
+    if _user_has_spoken(run):
+        return AFTER_MESSAGE
+    if call.problem:
+        return call.problem
+    if call.name not in run.setup.tools:
+        names = [tool.name for tool in run.history.tools if tool.name in run.setup.tools]
+        return f"There is no tool named {call.name}. The tools are: {', '.join(names) or 'none'}."
+    return run.setup.tools[call.name].check(call.input)
+
+
+async def call_tool(run: Run, call: Call) -> ToolResult:
+    """The innermost tool call. The intent is on disk before the effect, and a failure becomes a result."""
+    run.record(CallStarted(call=call), durable=not run.is_read_only(call))
+    try:
+        return await run.setup.tools[call.name].invoke(run, call)
+    except ToolError as error:
+        return ToolResult(str(error), is_error=True)
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        # A tool can meet a cancellation of its own making, which is no reason to cancel the run.
+        if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+            raise
+        if isinstance(error, RunError) and error.run_id in ("", run.id):
+            raise
+        return ToolResult(f"{call.name} failed with {type(error).__name__}: {error}", is_error=True)

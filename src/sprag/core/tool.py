@@ -15,10 +15,9 @@ import docstring_parser
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic_core import to_jsonable_python
 
-from sprag.core.errors import ToolError, UsageError
+from sprag.core.effects import Effect
 from sprag.core.messages import Call, ToolResult, ToolSpec
-from sprag.core.run import Run
-from sprag.core.schema import explain, parameters_of, tidy_schema
+from sprag.util.errors import ToolError, UsageError
 
 Function = Callable[..., Any]
 
@@ -26,10 +25,19 @@ Function = Callable[..., Any]
 _threads = ThreadPoolExecutor(max_workers=256, thread_name_prefix="sprag-tool")
 
 
+_NAMED = {"properties", "$defs", "patternProperties"}
+_LITERAL = {"default", "const", "enum", "examples"}
+
+
+class Injected:
+    """The base of `Run`. A tool's parameter of such a type is filled in by Sprag, and hidden from the model."""
+
+
 @dataclass(frozen=True)
 class Tool:
-    """`parse` turns the model's input into keyword arguments, or raises `ValueError`.
+    """A function that the model can call.
 
+    `parse` turns the model's input into keyword arguments, or raises `ValueError`. `describe` gives a call's effect.
     A `resumable` tool keeps its own record, so it is called again after a crash. Calls of an `irreversible` one need
     approval. One that is not `listed` is left out of the prompt. One that `obeys_read_only` changes nothing when its
     run is read-only.
@@ -44,6 +52,7 @@ class Tool:
     irreversible: bool = False
     listed: bool = True
     obeys_read_only: bool = False
+    describe: Callable[[str, dict[str, Any]], Effect] = Effect
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
@@ -72,7 +81,7 @@ class Tool:
         doc = docstring_parser.parse(inspect.getdoc(source) or "")
         try:
             hints = get_type_hints(source if inspect.isroutine(source) else source.__call__, include_extras=True)  # type: ignore[operator]
-            injected = {key: hint for key, hint in hints.items() if hint in (Run, Call) and key != "return"}
+            injected = {key: hint for key, hint in hints.items() if _is_injected(hint) and key != "return"}
             fields = _fields(function, hints, {param.arg_name: param.description for param in doc.params})
             arguments = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
             schema = tidy_schema(arguments.model_json_schema())
@@ -122,8 +131,8 @@ class Tool:
             return str(error)
         return None
 
-    async def invoke(self, run: Run, call: Call) -> ToolResult:
-        extras = {key: run if kind is Run else call for key, kind in self.injected.items()}
+    async def invoke(self, run: Injected, call: Call) -> ToolResult:
+        extras = {key: call if kind is Call else run for key, kind in self.injected.items()}
         value = await call_function(self.function, **self._arguments(call.input), **extras)
         if isinstance(value, ToolResult):
             return value
@@ -140,6 +149,10 @@ class Tool:
             raise ToolError(f"{self.name} did not run. Invalid arguments: {problems}\n{advice}") from None
 
 
+def _is_injected(hint: Any) -> bool:
+    return hint is Call or (type(hint) is type and issubclass(hint, Injected))
+
+
 def _refuses_null(schema: Mapping[str, Any]) -> bool:
     return "type" in schema and schema["type"] != "null"
 
@@ -148,7 +161,7 @@ def _fields(function: Function, hints: Mapping[str, Any], described: Mapping[str
     bound = function.keywords if isinstance(function, partial) else {}
     fields: dict[str, Any] = {}
     for key, parameter in inspect.signature(function).parameters.items():
-        if hints.get(key) in (Run, Call) or key in bound:
+        if _is_injected(hints.get(key)) or key in bound:
             continue
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"{parameter} can't be passed by name")
@@ -186,3 +199,39 @@ def tool(function: Function | None = None, /, *, name: str | None = None, read_o
     """Make a function a tool. Calls of a `read_only` one run side by side, and again after a crash."""
     make = partial(Tool.from_function, name=name, read_only=read_only)
     return make(function) if function else make
+
+
+def tidy_schema(schema: Any) -> Any:
+    """Drop the titles that pydantic generates: they repeat the names and cost tokens in every request."""
+    if isinstance(schema, list):
+        return [tidy_schema(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    tidied = {}
+    for key, value in schema.items():
+        if key in _NAMED:
+            tidied[key] = {name: tidy_schema(item) for name, item in value.items()}
+        elif key != "title":
+            tidied[key] = value if key in _LITERAL else tidy_schema(value)
+    return tidied
+
+
+def parameters_of(schema: dict[str, Any]) -> str:
+    """In words if they are all plain values; otherwise the schema itself."""
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if not (properties and all(isinstance(it, dict) and _is_plain(it) for it in properties.values())):
+        return json.dumps(schema)
+    needed, optional = (
+        ", ".join(f"{name} ({it['type']})" for name, it in properties.items() if (name in required) == wanted)
+        for wanted in (True, False)
+    )
+    return "; ".join(filter(None, [needed, optional and f"optionally {optional}"])) + "."
+
+
+def _is_plain(schema: dict[str, Any]) -> bool:
+    return schema.get("type") in ("string", "integer", "number", "boolean") and not {"enum", "const"} & schema.keys()
+
+
+def explain(error: ValidationError) -> str:
+    problems = [(".".join(map(str, problem["loc"])), problem["msg"]) for problem in error.errors()[:10]]
+    return "; ".join(f"{place}: {message}" if place else message for place, message in problems)

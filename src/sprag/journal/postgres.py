@@ -10,12 +10,10 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from sprag.core.errors import SpragError, UsageError
 from sprag.core.events import Event, TextDelta
-from sprag.core.masking import Secrets, passwords_in
-from sprag.core.protocols import Watcher
-from sprag.core.text import valid
-from sprag.journal.sql import FORMAT, SCHEMA, SqlJournal, busy
+from sprag.journal.sql import FORMAT, SCHEMA, JournalListener, SqlJournal, busy
+from sprag.util.errors import SpragError, UsageError
+from sprag.util.text import Secrets, passwords_in, valid
 
 LEASE = 10
 PATIENCE = 60
@@ -131,8 +129,8 @@ class PostgresJournal(SqlJournal):
             piece = delta.model_copy(update={"text": valid(delta.text[start : start + _LONGEST_DELTA])})
             self._query("SELECT pg_notify('sprag', ?)", piece.model_dump_json())
 
-    def watch(self, watcher: Watcher) -> Callable[[], None]:
-        stop = super().watch(watcher)
+    def listen(self, listener: JournalListener) -> Callable[[], None]:
+        stop = super().listen(listener)
         if not self._listening:
             self._listening, ready = True, threading.Event()
             threading.Thread(target=self._listen, args=[ready], daemon=True).start()
@@ -141,11 +139,11 @@ class PostgresJournal(SqlJournal):
 
     def _listen(self, ready: threading.Event) -> None:
         """Notifications sent while the connection is down are lost, which is why readers also look now and then."""
-        while self._watchers:
+        while self._listeners:
             with suppress(psycopg.OperationalError), self._connect() as db:
                 db.execute("LISTEN sprag")
                 ready.set()
-                while self._watchers:
+                while self._listeners:
                     for note in db.notifies(timeout=1):
                         delta = TextDelta.model_validate_json(note.payload) if note.payload.startswith("{") else None
                         self._wake(delta.run if delta else note.payload, delta)

@@ -1,20 +1,23 @@
 """What the two stores share: the tables, and every query that reads them."""
 
+import secrets
+import time
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any, overload
+from typing import Any, Self, overload
 
 from pydantic import TypeAdapter
 
-from sprag.core.batches import batched
-from sprag.core.errors import RunBusy, UsageError
+from sprag.core.errors import RunBusy
 from sprag.core.events import Event, TextDelta, decode
 from sprag.core.history import Summary
-from sprag.core.protocols import E, Order, Watcher
+from sprag.core.protocols import E
+from sprag.util.errors import UsageError
+from sprag.util.text import batched
 
 FORMAT = 1
 # `events` is the truth. `runs` holds each run's owner, and its summary so that listing is quick.
@@ -38,11 +41,28 @@ PAGE = 500
 _summaries = TypeAdapter(Summary)
 
 
+@dataclass(frozen=True)
+class Order:
+    """A request left for the process that holds a run: a message for the model or, with none, to cancel."""
+
+    id: str
+    message: str | None
+
+    @classmethod
+    def new(cls, message: str | None) -> Self:
+        """An order whose id sorts after those of earlier ones."""
+        return cls(f"{time.time_ns():020}-{secrets.token_hex(4)}", message)
+
+
+# Called, on any thread, with the id of a run that has news. For an order, "!" comes before the id.
+JournalListener = Callable[[str, TextDelta | None], None]
+
+
 class SqlJournal(ABC):
     location: str
 
     def __init__(self) -> None:
-        self._watchers: list[Watcher] = []
+        self._listeners: list[JournalListener] = []
         self._saved: dict[str, Summary] = {}
 
     @abstractmethod
@@ -62,12 +82,12 @@ class SqlJournal(ABC):
         self._wake(run_id, delta)
 
     def _wake(self, run_id: str, delta: TextDelta | None) -> None:
-        for watcher in self._watchers:
-            watcher(run_id, delta)
+        for listener in self._listeners:
+            listener(run_id, delta)
 
-    def watch(self, watcher: Watcher) -> Callable[[], None]:
-        self._watchers = [*self._watchers, watcher]
-        return lambda: setattr(self, "_watchers", [other for other in self._watchers if other is not watcher])
+    def listen(self, listener: JournalListener) -> Callable[[], None]:
+        self._listeners = [*self._listeners, listener]
+        return lambda: setattr(self, "_listeners", [other for other in self._listeners if other is not listener])
 
     def announce(self, delta: TextDelta) -> None:
         self._publish(delta.run, delta)
@@ -232,15 +252,15 @@ def busy(run_id: str, why: str) -> RunBusy:
     return error
 
 
-def _columns(summary: Summary, time: datetime) -> dict[str, Any]:
+def _columns(summary: Summary, moment: datetime) -> dict[str, Any]:
     return {
         "project": summary.project,
         "parent": summary.parent or "",
         "queue": summary.queue,
         "status": summary.status,
         "words": f"{summary.id} {summary.model} {summary.task[:2000]}".lower(),
-        "started": (summary.started or time).timestamp(),
-        "active": time.timestamp(),
+        "started": (summary.started or moment).timestamp(),
+        "active": moment.timestamp(),
         "summary": _summaries.dump_json(summary).decode(),
     }
 

@@ -9,25 +9,26 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from sprag.core import state
-from sprag.core.errors import UsageError
 from sprag.core.events import Event
 from sprag.journal.sql import FORMAT, SCHEMA, SqlJournal, busy
+from sprag.util.errors import UsageError
+from sprag.util.paths import locked, private_folder, state_folder
+from sprag.util.text import short_hash
 
 
 class SqliteJournal(SqlJournal):
-    """A run is held by a file lock, which ends with its process. Watchers hear only of this process's events."""
+    """A run is held by a file lock, which ends with its process. Listeners hear only of this process's events."""
 
     def __init__(self, path: str | Path | None = None) -> None:
         super().__init__()
-        self.path = Path(path).expanduser().resolve() if path else state.home() / "journal.db"
+        self.path = Path(path).expanduser().resolve() if path else state_folder() / "journal.db"
         self.location = str(self.path)
-        self._locks = state.private_folder(self.path.with_name(f"{self.path.name}-locks"))
+        self._locks = private_folder(self.path.with_name(f"{self.path.name}-locks"))
         self._mutex = threading.Lock()
         self._held: set[str] = set()
         try:
             # Two processes that switch a new file to WAL together would fail at once, whatever the busy timeout.
-            with state.locked(self._locks / "open", wait=True):
+            with locked(self._locks / "open", wait=True):
                 self._db = self._open()
         except (sqlite3.Error, OSError) as error:
             raise UsageError(f"Can't open the journal {self.path}: {error}. It has not been changed.") from None
@@ -50,12 +51,12 @@ class SqliteJournal(SqlJournal):
 
     @contextmanager
     def claim(self, run_id: str, *, force: bool = False) -> Iterator[int]:
-        lock = self._locks / state.key(run_id)
+        lock = self._locks / short_hash(run_id)
         with ExitStack() as held:
             # Readers test the run's lock to see whether it is alive. They take turns with us, so as not to look busy.
-            with state.locked(self._locks / "open", wait=True):
+            with locked(self._locks / "open", wait=True):
                 try:
-                    held.enter_context(state.locked(lock))
+                    held.enter_context(locked(lock))
                     held.callback(lock.unlink, missing_ok=True)
                 except BlockingIOError:
                     if not force:
@@ -69,11 +70,11 @@ class SqliteJournal(SqlJournal):
             yield self._query(take, run_id)[0][0]
 
     def _is_held(self, run_id: str) -> bool:
-        lock = self._locks / state.key(run_id)
+        lock = self._locks / short_hash(run_id)
         if run_id in self._held or not lock.exists():
             return run_id in self._held
         try:
-            with state.locked(self._locks / "open", wait=True), state.locked(lock):
+            with locked(self._locks / "open", wait=True), locked(lock):
                 return False
         except BlockingIOError:
             return True

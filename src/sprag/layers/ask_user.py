@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sprag.core.layer import Layer, NextRun, Setup
+from sprag.checks.people import ask
+from sprag.core.layer import Layer, NextRun
 from sprag.core.messages import Call, ToolResult
-from sprag.core.people import ask
-from sprag.core.run import Run
+from sprag.core.run import Run, Setup
 from sprag.core.tool import Tool
 
 NO_ANSWER = "The user gave no answer. Go on without it if you safely can, or say what is missing."

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from sprag.core.errors import RunStopped
 from sprag.core.events import CallFinished, Event, NoteAdded, Replied, RunResumed
-from sprag.core.history import View
 from sprag.core.layer import Layer, NextModel
 from sprag.core.messages import Call, Reply, Request, ToolResult
-from sprag.core.run import Run
+from sprag.core.run import Run, View
 
 WARNING = (
     "You are going in circles: your last calls gave the same results as before, and repeating them won't change that. "
@@ -20,10 +19,10 @@ _DURATION = re.compile(r"\b\d{1,6}\.\d{1,6} ?(s|ms|sec|seconds)\b")
 
 
 def _gist(call: Call, result: ToolResult) -> int:
-    """Equal for a call that is made again, even with other spacing in its command, and for a failure that recurs."""
+    """A hash that is equal for a repeated call, however its command is spaced, and for a failure that recurs."""
     text = _DURATION.sub("", result.text) if result.is_error else result.text
     # A search that finds nothing fails in silence, and the next search is a new one.
-    if result.is_error and "printed nothing" not in result.text:
+    if result.is_error and result.output:
         return hash((call.name, text))
     input = call.input | {"command": str(call.input.get("command", "")).split()}
     return hash((call.name, json.dumps(input, sort_keys=True), text))
@@ -49,7 +48,7 @@ class _Progress(View):
                 if (seen := _gist(self.calls[event.call_id], result)) not in self.recent:
                     self.recent.append(seen)
                     self.stale, self.warned = 0, False
-            case NoteAdded(note=note) if note.text == WARNING:
+            case NoteAdded(note=note) if note.source == "circles":
                 self.warned = True
             case RunResumed():
                 self.recent.clear()

@@ -4,6 +4,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from sprag.checks.check import Fail
+from sprag.checks.layer import judge
+from sprag.core.effects import Effect
 from sprag.core.errors import ModelError, RunStopped
 from sprag.core.events import (
     CallFinished,
@@ -16,13 +19,11 @@ from sprag.core.events import (
     RunStarted,
     TaskPrefaced,
 )
-from sprag.core.history import History, View
+from sprag.core.history import History
 from sprag.core.layer import Layer, NextModel
-from sprag.core.messages import Message, Note, Reply, Request, Results
-from sprag.core.protocols import Model
-from sprag.core.run import Run
-from sprag.core.sizes import characters
-from sprag.core.text import clip
+from sprag.core.messages import Message, Model, Note, Reply, Request, Results, characters
+from sprag.core.run import Run, View
+from sprag.util.text import clip
 
 SUMMARISE = """Below is a record of an agent's work. Summarise it, so that the agent can go on from the summary alone.
 Say what has been done and found, which files matter, what failed and why, and what remains. Keep names, paths and
@@ -74,7 +75,7 @@ class _Size(View):
 
 @dataclass(frozen=True)
 class Compaction(Layer):
-    """Models follow instructions worse long before their window is full, hence `most_tokens`."""
+    """It starts at `share` of the window, or at `most_tokens`: models get worse long before their window is full."""
 
     share: float = 0.8
     most_tokens: int = 150_000
@@ -112,12 +113,15 @@ class Compaction(Layer):
         return min(int(window * self.share), self.most_tokens) if window else self.most_tokens
 
     async def compact(self, run: Run, ask: NextModel, window: int | None) -> bool:
-        """Whether the history got shorter. A blank summary leaves it as it was."""
+        """Compact now, and return whether the history got shorter. A blank summary leaves it as it was."""
         history = run.history
         room = self._limit(window)  # a quarter of the limit, counted in characters
         old, recent = _split(history.messages, room)
         shortened = [_shortened(message, room) for message in recent]
         if any(isinstance(message, Reply) for message in old):
+            if any(isinstance(verdict, Fail) for verdict in await judge(run, "before_compaction", Effect())):
+                run.notify("A hook refused the compaction, so the conversation stays as it is.")
+                return False
             summary = await self._summarise(run, ask, old, window)
             if not summary.strip():
                 run.notify("The model's summary was blank, so the conversation was not compacted.")
@@ -127,6 +131,7 @@ class Compaction(Layer):
         elif shortened == recent:
             return False
         run.record(history.restarted("compaction", [*old, *shortened]))
+        await judge(run, "after_compaction", Effect())
         return True
 
     async def _summarise(self, run: Run, ask: NextModel, messages: Sequence[Message], window: int | None) -> str:
@@ -162,7 +167,7 @@ def _shortened(message: Message, room: int) -> Message:
     if not isinstance(message, Results) or characters(message) <= room:
         return message
     each = max(room // len(message.answers), 200)
-    return Results(tuple((call, replace(result, text=clip(result.text, each))) for call, result in message.answers))
+    return Results(tuple((call, replace(result, content=clip(result.text, each))) for call, result in message.answers))
 
 
 def _kept(messages: Sequence[Message]) -> list[Message]:

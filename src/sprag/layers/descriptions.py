@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sprag.core.layer import Layer, NextRun, Setup
-from sprag.core.run import Run
+from sprag.core.layer import Layer, NextRun
+from sprag.core.run import Run, Setup
 
 
 @dataclass(frozen=True)

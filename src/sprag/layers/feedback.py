@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sprag.core.errors import NotAnAnswer
-from sprag.core.layer import Layer, NextRun, Setup
-from sprag.core.run import Run
+from sprag.core.layer import Layer, NextRun
+from sprag.core.run import Run, Setup
 
 
 @dataclass(frozen=True)

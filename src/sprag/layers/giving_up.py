@@ -3,19 +3,16 @@
 import re
 from typing import Any
 
-from sprag.core import people
-from sprag.core.effects import FILE_TOOLS
 from sprag.core.errors import GaveUp
-from sprag.core.layer import Layer, NextRun, NextTool, Setup
+from sprag.core.layer import Layer, NextRun, NextTool
 from sprag.core.messages import Call, ToolResult
-from sprag.core.run import Run
-from sprag.core.text import clip
+from sprag.core.run import Run, Setup
+from sprag.util.text import clip
 
 INSTRUCTION = "If you stop before the task is done, start your answer with NOT DONE."
 REMINDER = "If the task needs this, make a corrected call. Only if you can't, start your answer with NOT DONE."
 TRY_AGAIN = "The run has been resumed, and what was in the way may be gone. Try again."
 _ADMISSION = re.compile(r"[\s*_#`]*NOT DONE\b")
-_ACTING = ("run_bash", *FILE_TOOLS)
 
 
 class GivingUp(Layer):
@@ -24,7 +21,7 @@ class GivingUp(Layer):
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         if run.workspace is None or setup.output:
             return await next(run, setup)
-        if run.history.last_word and _ADMISSION.match(run.history.last_word.text):
+        if run.history.final_reply and _ADMISSION.match(run.history.final_reply.text):
             run.tell(TRY_AGAIN, source=self.name)
         answer = await next(run, setup.adding(INSTRUCTION))
         if isinstance(answer, str) and _ADMISSION.match(answer):
@@ -34,5 +31,7 @@ class GivingUp(Layer):
     async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
         result = await next(run, call)
         # What the user has refused is not to be tried in a corrected form.
-        failed = result.is_error and call.name in _ACTING and not result.text.startswith(people.DENIED)
-        return result.adding(REMINDER) if failed and INSTRUCTION in run.history.system else result
+        if not result.is_error or result.denied or run.setup.output:
+            return result
+        effect = run.effect_of(call)
+        return result.adding(REMINDER, model_only=True) if effect.command or effect.edit else result

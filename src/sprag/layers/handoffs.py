@@ -4,22 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from sprag.core.children import inheriting
-from sprag.core.errors import UsageError
 from sprag.core.events import CallFinished, Event
-from sprag.core.history import View
-from sprag.core.layer import Layer, NextModel, NextRun, Setup
+from sprag.core.layer import Layer, NextModel, NextRun, inheriting
 from sprag.core.messages import Reply, Request, ToolSpec
-from sprag.core.run import Run
+from sprag.core.run import Run, Setup, View
 from sprag.core.runner import drive
 from sprag.core.tool import Tool
+from sprag.util.errors import UsageError
 
 PREFIX = "transfer_to_"
 DESCRIPTION = "Pass the conversation to {name}, who takes over from you. {description}"
 TRANSFERRED = "The conversation is now with {name}."
 
 
-class Colleague(Protocol):
+class HandoffTarget(Protocol):
     @property
     def setup(self) -> Setup: ...
 
@@ -27,7 +25,7 @@ class Colleague(Protocol):
     def description(self) -> str: ...
 
     @property
-    def handoffs(self) -> Sequence["Colleague"]: ...
+    def handoffs(self) -> Sequence["HandoffTarget"]: ...
 
 
 class _Transfers(View):
@@ -47,7 +45,7 @@ class _Switch(Exception):
 class Handoffs(Layer):
     """The first agent's budget, hooks and approvals go on applying to those that take over."""
 
-    first: Colleague
+    first: HandoffTarget
 
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         team = _team(self.first)
@@ -62,17 +60,17 @@ class Handoffs(Layer):
                 if agent is self.first:
                     return await next(run, setup.adding(tools=tools))
                 own = [layer for layer in agent.setup.layers if layer.name not in ("budget", self.name)]
-                layers = (_Watch(), *inheriting(own, setup.layers))
+                layers = (_SwitchPoint(), *inheriting(own, setup.layers))
                 run.secrets.add(agent.setup.model.keys)
                 return await drive(run, replace(agent.setup, layers=layers).adding(tools=tools))
             except _Switch:
                 continue
 
     async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
-        return await _Watch().wrap_model(run, request, next)
+        return await _SwitchPoint().wrap_model(run, request, next)
 
 
-class _Watch(Layer):
+class _SwitchPoint(Layer):
     @property
     def name(self) -> str:
         return "handoffs"
@@ -83,8 +81,8 @@ class _Watch(Layer):
         return await next(run, request)
 
 
-def _team(first: Colleague) -> dict[str, Colleague]:
-    team: dict[str, Colleague] = {}
+def _team(first: HandoffTarget) -> dict[str, HandoffTarget]:
+    team: dict[str, HandoffTarget] = {}
     pending = [first]
     while pending:
         agent = pending.pop()
@@ -95,7 +93,7 @@ def _team(first: Colleague) -> dict[str, Colleague]:
     return team
 
 
-def _transfer_tool(agent: Colleague) -> Tool:
+def _transfer_tool(agent: HandoffTarget) -> Tool:
     name = agent.setup.name
     if not name:
         raise UsageError("An agent needs a name= before a conversation can be handed to it.")

@@ -6,61 +6,63 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sprag.core.commands import commands
-from sprag.core.errors import ToolError, UsageError
-from sprag.core.layer import Layer, NextRun, NextTool, Setup
-from sprag.core.markers import instructions_file, without_rules
-from sprag.core.messages import Call, ToolResult
-from sprag.core.paths import from_root, inside, read_text
-from sprag.core.run import Run
-from sprag.core.text import clean
+from sprag.core.layer import Layer, NextModel, NextRun
+from sprag.core.messages import Call, Message, Note, Reply, Request, Results, ToolResult
+from sprag.core.run import Run, Setup
+from sprag.shell.line import parse
+from sprag.util.errors import ToolError, UsageError
+from sprag.util.markers import without_rules
+from sprag.util.paths import from_root, inside, instructions_file, is_dependency, read_text
+from sprag.util.text import clean
 
 HEADING = "Instructions from {name}:"
 ENDING = "(End of {name}.)"
 _MOST_PATHS = 200
-_DEPENDENCIES = {"node_modules", "site-packages"}
 CHANGED = "{name} has changed, and this replaces what it said before."
 
 
 @dataclass(frozen=True)
 class Memory(Layer):
-    """They go in the system prompt. That is fixed once the run starts, so a later change arrives as a note.
+    """The files go in the system prompt. That is frozen once the run starts, so a later change arrives as a note.
 
-    The lines of the rules in `without` are left out.
+    The lines of the rules in `left_out` are not given.
     """
 
-    without: Sequence[str] = ()
+    left_out: Sequence[str] = ()
 
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         if run.workspace is None:
             return await next(run, setup)
-        files = _read(run, from_root(run.workspace.project, run.workspace.root), self.without)
+        files = _read(run, from_root(run.workspace.project, run.workspace.root), self.left_out)
         if run.history.model:
             _announce(run, files)
         return await next(run, setup.adding(*files.values()))
 
-    async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
-        result = await next(run, call)
-        if run.workspace:
-            folders = [*from_root(run.workspace.project, run.workspace.root), *_visited(run, call, result)]
+    async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
+        latest = _before_the_notes(request.messages)
+        if run.workspace and isinstance(latest, Results):
+            folders = from_root(run.workspace.project, run.workspace.root)
+            folders += [folder for call, result in latest.answers for folder in _visited(run, call, result)]
             try:
-                _announce(run, _read(run, folders, self.without))
+                _announce(run, _read(run, dict.fromkeys(folders), self.left_out))
             except UsageError as error:
                 run.notify(f"{error} Its instructions were not given to the model.")
-        return result
+        return await next(run, request)
+
+
+def _before_the_notes(messages: Sequence[Message]) -> Message | None:
+    return next((message for message in reversed(messages) if not isinstance(message, Note)), None)
 
 
 def _visited(run: Run, call: Call, result: ToolResult) -> list[Path]:
     """The folders inside the workspace that a call names or changed, and those above them."""
     root = run.files.root
     names = [str(call.input.get("path", "")), *result.changed[:_MOST_PATHS]]
-    if call.name == "run_bash":
-        names += [word for words in commands(str(call.input.get("command"))) for word in words][:_MOST_PATHS]
+    if line := run.effect_of(call).command:
+        names += [word for command in parse(line).commands for word in command.words][:_MOST_PATHS]
     paths = {Path(os.path.normpath(root / name)) for name in names if name and os.path.exists(root / name)}
     folders = {folder for path in paths for folder in (path, *path.parents) if inside(folder.parent, [root])}
-    return sorted(
-        folder for folder in folders if folder.is_dir() and not _DEPENDENCIES & set(folder.relative_to(root).parts)
-    )
+    return sorted(folder for folder in folders if folder.is_dir() and not is_dependency(folder.relative_to(root)))
 
 
 def _read(run: Run, folders: Iterable[Path], without: Sequence[str]) -> dict[str, str]:
@@ -79,7 +81,7 @@ def _read(run: Run, folders: Iterable[Path], without: Sequence[str]) -> dict[str
 
 
 def _is_the_projects_own(run: Run, path: Path) -> bool:
-    """A cloned project could link its AGENTS.md to a file of credentials."""
+    """Whether the file may be read. A cloned project could link its AGENTS.md to a file of credentials."""
     try:
         if path.resolve() != path:
             run.files.locate(str(path))

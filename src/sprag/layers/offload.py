@@ -5,15 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sprag.core import state
-from sprag.core.errors import ToolError
 from sprag.core.events import OutputKept
-from sprag.core.layer import Layer, NextRun, NextTool, Setup
+from sprag.core.layer import Layer, NextRun, NextTool
 from sprag.core.messages import Call, ToolResult
-from sprag.core.run import Run
-from sprag.core.sizes import SMALL_RESULT, room_for_a_result
-from sprag.core.text import clip
+from sprag.core.run import SMALL_RESULT, Run, Setup
 from sprag.core.tool import Tool
+from sprag.util.errors import ToolError
+from sprag.util.paths import private_folder, run_folder
+from sprag.util.text import clip, short_hash
 
 IN_A_FILE = "[This is the start and end of {size:,} characters. The whole is in {path}: use read_file or grep on it.]"
 BY_NAME = '[This is the start and end of {size:,} characters. For the rest, call read_output with name="{name}".]'
@@ -21,7 +20,7 @@ _LARGEST_FILE = 32_000_000
 
 
 def _folder(run: Run) -> Path:
-    return run.workspace.outputs if run.workspace else state.private_folder(state.run_folder(run.top.id) / "outputs")
+    return run.workspace.outputs if run.workspace else private_folder(run_folder(run.top.id) / "outputs")
 
 
 async def read_output(run: Run, name: str, start: int = 0) -> str:
@@ -29,7 +28,7 @@ async def read_output(run: Run, name: str, start: int = 0) -> str:
     path = _folder(run) / f"{name}.txt"
     if not (name.isalnum() and path.is_file()):
         raise ToolError(f"No result is kept under the name {name!r}.")
-    text, end = path.read_bytes().decode(), start + await room_for_a_result(run) - 100
+    text, end = path.read_bytes().decode(), start + await run.room_for_a_result() - 100
     return text[start:end] + (f"\n[It goes on. Call again with start={end}.]" if end < len(text) else "")
 
 
@@ -44,11 +43,11 @@ class Offload(Layer):
 
     async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
         result = await next(run, call)
-        if len(result.text) <= SMALL_RESULT or len(result.text) <= (room := await room_for_a_result(run)):
+        if len(result.output) <= SMALL_RESULT or len(result.output) <= (room := await run.room_for_a_result()):
             return result
-        text = run.mask(clip(result.text, _LARGEST_FILE))
+        text = run.mask(clip(result.output, _LARGEST_FILE))
         # Named by content, so that the same output gives the same result and going in circles still shows.
-        path = _folder(run) / f"{state.key(text)}.txt"
+        path = _folder(run) / f"{short_hash(text)}.txt"
         path.write_bytes(text.encode())
         if run.top.summary.queue:
             blob = hashlib.sha256(text.encode()).hexdigest()
@@ -59,4 +58,4 @@ class Offload(Layer):
         if not can_read_files and _READ_OUTPUT.spec not in history.tools:
             run.record(history.restarted("offload", tools=(*history.tools, _READ_OUTPUT.spec)))
         pointer = (IN_A_FILE if can_read_files else BY_NAME).format(size=len(text), path=path, name=path.stem)
-        return replace(result, text=f"{clip(text, room // 3)}\n{pointer}")
+        return result.with_output(clip(text, room // 3)).adding(pointer, gap="\n")

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from sprag.core.events import TaskPrefaced
-from sprag.core.layer import Layer, NextRun, Setup
-from sprag.core.paths import HARNESS_FILES
-from sprag.core.run import Run
+from sprag.core.layer import Layer, NextRun
+from sprag.core.run import Run, Setup
+from sprag.util.paths import HARNESS_FILES
 
 PREFACE = """The current folder holds: {listing}
 

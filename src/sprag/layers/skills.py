@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sprag.core.errors import ToolError, UsageError
-from sprag.core.layer import Layer, NextRun, Setup
-from sprag.core.paths import child, from_root, read_text
-from sprag.core.run import Run
+from sprag.core.layer import Layer, NextRun
+from sprag.core.run import Run, Setup
 from sprag.core.tool import Tool
+from sprag.util.errors import ToolError, UsageError
+from sprag.util.paths import child, from_root, read_text
 
 LISTING = "These skills hold instructions for particular jobs. Before such a job, call load_skill:\n{skills}"
 LOADED = "{body}\n\n(This skill's files are in {folder}.)"

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from sprag.core.layer import Layer, NextModel, NextRun, NextTool, Setup
+from sprag.core.layer import Layer, NextModel, NextRun, NextTool
 from sprag.core.messages import Call, Message, Note, Reply, Request, ToolResult
-from sprag.core.run import Run
+from sprag.core.run import Run, Setup
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, Tracer, TracerProvider
@@ -122,10 +122,8 @@ def _message(message: Message) -> dict[str, Any]:
         calls = [
             {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.input} for call in message.calls
         ]
-        return {
-            "role": "assistant",
-            "parts": [*([{"type": "text", "content": message.text}] * bool(message.text)), *calls],
-        }
+        text = [{"type": "text", "content": message.text}] if message.text else []
+        return {"role": "assistant", "parts": [*text, *calls]}
     parts = [{"type": "tool_call_response", "id": call.id, "response": result.text} for call, result in message.answers]
     return {"role": "tool", "parts": parts}
 

@@ -12,10 +12,11 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
-from sprag.core.errors import ModelError, UsageError
+from sprag.core.errors import ModelError
 from sprag.core.messages import Message, Note, Reply, Request, Results, Usage
 from sprag.models import prices
 from sprag.models.failures import from_exception
+from sprag.util.errors import UsageError
 
 Json = dict[str, Any]
 

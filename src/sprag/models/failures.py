@@ -8,7 +8,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from sprag.core.errors import FailureKind, ModelError
-from sprag.core.text import clip
+from sprag.util.text import clip
 
 # Several of these share their status with errors of another kind, so the words come first.
 _BY_WORDS: dict[FailureKind, str] = {

@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from sprag.core import state
 from sprag.core.messages import Call, ToolResult, ToolSpec, Usage
 from sprag.models.adapter import Adapter, Json
+from sprag.util.text import short_hash
 
 _LONGEST_ID = 40
 
@@ -22,7 +22,7 @@ class OpenAIAdapter(Adapter):
 
 
 def call_id(call: Call) -> str:
-    return call.id if len(call.id) <= _LONGEST_ID else f"call_{state.key(call.id)}"
+    return call.id if len(call.id) <= _LONGEST_ID else f"call_{short_hash(call.id)}"
 
 
 def function(tool: ToolSpec) -> Json:

@@ -1,19 +1,18 @@
 """`--branch`: a run in a git worktree of its own, which leaves its work on a branch."""
 
 import asyncio
+import os
 import shutil
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from sprag.core import state
-from sprag.core.errors import SpragError, UsageError
-from sprag.core.paths import HARNESS_FILES, child, from_root
-from sprag.core.text import some
 from sprag.project.files import Project
+from sprag.util.errors import SpragError, UsageError
+from sprag.util.git import Git, GitError
+from sprag.util.paths import CACHES, HARNESS_FILES, child, from_root, private_folder, state_folder
+from sprag.util.programs import trusted_program
+from sprag.util.text import short_hash, some
 from sprag.workspace import Sandbox, open_workspace
-from sprag.workspace.checkpoints.scan import CACHES
-from sprag.workspace.toolchains import trusted_program
 
 # It runs in the sandbox, since the model could have named a script of its own as a filter in .gitattributes.
 _COMMIT = """message=$1 branch=refs/heads/$2; shift 2
@@ -31,25 +30,21 @@ class Branch:
 
     @property
     def checkout(self) -> Path:
-        return state.home() / "worktrees" / state.key(self.run_id)
+        return state_folder() / "worktrees" / short_hash(self.run_id)
 
     def _git(self, *args: str, folder: Path | None = None) -> str:
-        command = [trusted_program("git", self.project.root) or "git", *args]
-        done = subprocess.run(
-            command, cwd=folder or self.project.root, capture_output=True, text=True, errors="replace"
-        )
-        if done.returncode:
-            raise UsageError(
-                f"--branch {self.name}: {done.stderr.strip().splitlines()[-1] if done.stderr else 'git failed'}"
-            )
-        return done.stdout.strip()
+        try:
+            git = Git(folder or self.project.root, trusted_program("git", self.project.root))
+            return os.fsdecode(git.run(*args)).strip()
+        except GitError as error:
+            raise UsageError(f"--branch {self.name}: {error}") from None
 
     def open(self, *, new: bool) -> Project:
         """The project as the run sees it. It starts from the last commit, with the user's own harness files."""
         if not (self.project.root / ".git").exists():
             raise UsageError(f"--branch needs a git repository, and {self.project.root} is not one.")
         self._git("check-ref-format", "--branch", self.name)
-        state.private_folder(self.checkout.parent)
+        private_folder(self.checkout.parent)
         if self.checkout.exists():
             self._git("switch", "--quiet", self.name, folder=self.checkout)
         elif new:
@@ -71,7 +66,7 @@ class Branch:
         return [self.project.root / name for name in listed.split("\0") if name and not name.endswith("/")]
 
     def has_uncommitted_work(self) -> bool:
-        return bool(self._git("--no-optional-locks", "status", "--porcelain", "--untracked-files=no"))
+        return bool(self._git("status", "--porcelain", "--untracked-files=no"))
 
     def close(self, task: str, status: str, sandbox: Sandbox) -> str:
         """Commit what is left, and let go of the branch. The worktree stays only if it holds more than the commit."""

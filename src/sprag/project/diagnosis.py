@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from sprag.core.errors import ModelError, SpragError
-from sprag.core.masking import Secrets
+from sprag.core.errors import ModelError
 from sprag.core.messages import Note, Request
-from sprag.core.text import clip
 from sprag.journal import open_journal
 from sprag.layers.mcp.connection import Connection
 from sprag.project.files import Project
 from sprag.project.loading import Options, connect, sandbox_for
-from sprag.project.probing import try_hook
+from sprag.project.offline_hooks import try_hook
+from sprag.util.errors import SpragError
+from sprag.util.programs import trusted_program
+from sprag.util.text import Secrets, clip
 from sprag.workspace.boundary import check_workspace
 from sprag.workspace.sandbox import choose_tier
-from sprag.workspace.toolchains import trusted_program
 
 _WEAKER = {
     "landlock": "Install bubblewrap: it also hides .env files, and lets tests use a loopback server.",
@@ -63,7 +63,7 @@ def _settings(project: Project, options: Options) -> Iterator[Finding]:
 
 
 def _model(project: Project, options: Options) -> Iterator[Finding]:
-    """One tiny request proves the address, the key and the name together."""
+    """Send one tiny request, which tests the address, the key and the name together."""
     model = connect(options, project.settings)
     model.silence = min(model.silence, 60)
     try:
@@ -89,11 +89,11 @@ def _hooks(project: Project, options: Options) -> Iterator[Finding]:
     if not (project.settings.hooks or project.claude.hooks):
         yield Finding("hooks", "warning", "None, so nothing checks the agent's work.", "Add some with `sprag init`.")
     for hook in project.settings.hooks:
-        output = try_hook(project, hook)
+        outcome, output = try_hook(project, hook)
         subject, said = f"hook {hook.name}", clip("\n".join([output.text.strip(), *output.notes]), 600).strip()
-        if output.exit_code in hook.ok:
+        if outcome == "passed":
             yield Finding(subject, "ok", f"Passes today ({hook.on}).")
-        elif hook.hook(project.hook_folder).is_broken(output):
+        elif outcome == "broke":
             remedy = "Correct its `run` or `timeout` in sprag.toml. Programs must be on your PATH or in the project."
             yield Finding(subject, "problem", f"It broke: {said}", remedy)
         else:

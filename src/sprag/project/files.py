@@ -5,14 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from sprag.core.errors import UsageError
-from sprag.core.guard import rule_files
-from sprag.core.paths import child, from_root, project_root
-from sprag.layers.claude_hooks import ClaudeSettings
+from sprag.checks.claude.settings import ClaudeSettings
+from sprag.checks.guard import rule_files
 from sprag.project import trust
 from sprag.project.mcp_servers import McpFile
 from sprag.project.rules import Rule
 from sprag.project.settings import Settings
+from sprag.util.errors import UsageError
+from sprag.util.paths import child, from_root, project_root
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any, cast, get_args
 
 from sprag import models
-from sprag.agent import Agent, default_layers
-from sprag.core.errors import UsageError
+from sprag.agent import Agent, default_layers, leave_out
+from sprag.checks.approval import Approvals
+from sprag.checks.guard import Guard
+from sprag.checks.guard_check import GuardCheck
 from sprag.core.events import RunResumed, RunStarted
-from sprag.core.guard import Guard
 from sprag.core.history import Summary
 from sprag.core.layer import Layer
-from sprag.core.protocols import Journal, Model
-from sprag.layers.approvals import Approvals
-from sprag.layers.guards import Guards
+from sprag.core.messages import Model
+from sprag.core.protocols import Journal
 from sprag.layers.memory import Memory
 from sprag.project.files import Project
 from sprag.project.settings import HookTable, Settings
+from sprag.util.errors import UsageError
 from sprag.workspace import Sandbox
 from sprag.workspace.boundary import TierName
 
@@ -60,12 +61,11 @@ def load_agent(
     settings = project.settings
     options = _filled(options or Options(model=model.name if model else None), settings, model)
     tables = list({table.name: table for table in (*earlier_hooks, *settings.hooks)}.values())
-    hooks = [table.hook(_from_workspace(project, project.hook_folder)) for table in tables]
     layers = default_layers(
-        hooks=[hook for hook in hooks if hook.name not in options.without],
-        guards=_guards(project, options, watched),
+        hooks=[table.hook(_from_workspace(project, project.hook_folder)) for table in tables],
+        guards=_guards(project, watched),
         memory=Memory(options.without),
-        claude=project.claude.without(options.without),
+        claude=project.claude,
         mcp=project.mcp.servers if project.trusted else (),
         approvals=Approvals(settings.approvals.ask, settings.approvals.allow),
         summariser=models.connect(settings.summary_model) if settings.summary_model else None,
@@ -73,17 +73,12 @@ def load_agent(
         max_steps=options.max_steps or settings.limits.max_steps,
         max_cost=options.max_cost or settings.limits.max_cost,
     )
-    names = [*(layer.name for layer in layers), "sandbox", *(hook.name for hook in hooks)]
-    names += [*(hook.name for hook in project.claude.hooks), *(rule.id for rule in project.rules)]
-    if unknown := [name for name in options.without if name not in names]:
-        raise UsageError(
-            f"--without {unknown[0]}: nothing has that name. There are: {', '.join(dict.fromkeys(names))}."
-        )
+    layers = leave_out(layers, options.without, others=["sandbox", *(rule.id for rule in project.rules)])
     return Agent(
         model or connect(options, settings),
         workspace=project.moved(project.workspace),
         project=project.moved(project.root),
-        layers=[*(layer for layer in layers if layer.name not in options.without), *last],
+        layers=[*layers, *last],
         sandbox=sandbox or sandbox_for(settings, options),
         settings={
             "project": str(project.root),
@@ -96,7 +91,7 @@ def load_agent(
 
 
 @dataclass(frozen=True)
-class Stored:
+class RunSettings:
     """What a run resumes with: its own model, limits and hooks. A hook that has been mended takes its new form."""
 
     project: Project
@@ -104,7 +99,7 @@ class Stored:
     hooks: Sequence[HookTable] = ()
 
     @classmethod
-    def of(cls, journal: Journal, run: Summary, overrides: Options | None = None) -> "Stored":
+    def of(cls, journal: Journal, run: Summary, overrides: Options | None = None) -> "RunSettings":
         openings = journal.read(run.id, only=[RunStarted, RunResumed])
         found = [event.settings for event in openings if isinstance(event, RunStarted | RunResumed) and event.settings]
         if run.parent:
@@ -122,19 +117,17 @@ class Stored:
 
 
 def _from_workspace(project: Project, folder: Path) -> Path:
-    """A relative path still holds when the agent is moved to a copy of the project."""
+    """The folder as a relative path, which still holds when the agent is moved to a copy of the project."""
     return Path(os.path.relpath(folder, project.moved(project.workspace)))
 
 
-def _guards(project: Project, options: Options, watched: Sequence[Guard]) -> Guards:
+def _guards(project: Project, watched: Sequence[Guard]) -> list[GuardCheck]:
+    base = None
+    if project.workspace.is_relative_to(project.base):
+        base = _from_workspace(project, project.moved(project.base))
     ids = [guard.id for guard in watched]
-    active = [rule.guard for rule in project.rules if rule.guard and rule.id not in (*options.without, *ids)]
-    base = (
-        _from_workspace(project, project.moved(project.base))
-        if project.workspace.is_relative_to(project.base)
-        else None
-    )
-    return Guards([*watched, *active], base, ids)
+    active = [rule.guard for rule in project.rules if rule.guard and rule.id not in ids]
+    return [GuardCheck(guard, base, watched=guard.id in ids) for guard in (*watched, *active)]
 
 
 def _filled(options: Options, settings: Settings, model: Model | None) -> Options:

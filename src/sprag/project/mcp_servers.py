@@ -9,10 +9,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from sprag.core.documents import AnyCase, invalid
-from sprag.core.paths import read_document
 from sprag.layers.mcp import McpServer
-from sprag.workspace.toolchains import search_path
+from sprag.util.documents import AnyCase, invalid
+from sprag.util.paths import read_document
+from sprag.util.programs import search_path
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _SUPPORTED = ("stdio", "http", "streamable-http")

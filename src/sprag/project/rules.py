@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from sprag.core.documents import AnyCase, Table, Version
-from sprag.core.errors import UsageError
-from sprag.core.guard import Guard
-from sprag.core.hook import Hook
+from sprag.checks.guard import Guard
+from sprag.checks.hook import Hook
+from sprag.util.documents import AnyCase, Table, Version
+from sprag.util.errors import UsageError
 
 Day = Annotated[date, Field(strict=False)]
 
@@ -55,7 +55,7 @@ class Rule:
                 raise UsageError("it is empty. Restore it, or delete it if the rule is to go.")
             guard = None if table.guard is None else Guard.from_table(path.stem.lower(), table.guard)
             if guard and guard.run:
-                Hook.for_guard(guard, None)
+                Hook.for_guard(guard)
             return cls(checked_name(path.stem), path, table, guard)
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import tomlkit
 
-from sprag.core.paths import child, read_text
 from sprag.project.files import Project
-from sprag.project.probing import matching_files, try_hook
+from sprag.project.offline_hooks import matching_files, try_hook
 from sprag.project.settings import HookTable
+from sprag.util.paths import child, read_text
 
 _PYTHON_SYNTAX = """python3 -c '
 import ast, sys
@@ -41,9 +41,9 @@ def initialise(project: Project) -> Iterator[str]:
         for candidate in _candidates(project):
             if any(hook.on == candidate.on for hook in hooks):
                 continue
-            output = try_hook(project, candidate)
+            outcome, output = try_hook(project, candidate)
             command = candidate.run.splitlines()[0].removesuffix(" -c '")
-            if output.exit_code in candidate.ok:
+            if outcome == "passed":
                 hooks.append(candidate)
                 yield f'Added the hook "{candidate.name}" ({candidate.on}): it passes today.'
             else:

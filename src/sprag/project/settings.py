@@ -6,11 +6,12 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from sprag import models
-from sprag.core.documents import AnyCase, OneOrMore, Table, Text
-from sprag.core.hook import Hook, Point
-from sprag.core.paths import matcher
+from sprag.agent import BUILT_IN
+from sprag.checks.check import HookPoint
+from sprag.checks.hook import Hook
 from sprag.layers.budget import MAX_COST, MAX_STEPS
-from sprag.tools import BUILT_IN
+from sprag.util.documents import AnyCase, OneOrMore, Table, Text
+from sprag.util.paths import matcher
 from sprag.workspace.boundary import TierName
 
 Texts = Annotated[list[Text], OneOrMore]
@@ -45,7 +46,7 @@ class Limits(Table):
 
 class HookTable(Table):
     name: Text
-    on: Annotated[Point, AnyCase]
+    on: Annotated[HookPoint, AnyCase]
     run: Text
     files: Globs | None = None
     tool: Annotated[list[ToolName], OneOrMore] | None = None

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sprag.core import state
+from sprag.util.paths import private_folder, state_folder
+from sprag.util.text import short_hash
 
 
 def _record(folder: Path) -> Path:
-    return state.home() / "trust" / state.key(folder)
+    return state_folder() / "trust" / short_hash(folder)
 
 
 def _digest(unsafe: Mapping[str, Any]) -> str:
@@ -22,5 +23,5 @@ def is_trusted(folder: Path, unsafe: Mapping[str, Any]) -> bool:
 
 
 def grant(folder: Path, unsafe: Mapping[str, Any]) -> None:
-    state.private_folder(_record(folder).parent)
+    private_folder(_record(folder).parent)
     _record(folder).write_text(_digest(unsafe))

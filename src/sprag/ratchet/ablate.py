@@ -6,19 +6,19 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import date
 from typing import Any
 
-from sprag.core import state
-from sprag.core.errors import SpragError
-from sprag.core.protocols import Journal, Model
+from sprag.core.messages import Model
+from sprag.core.protocols import Journal
 from sprag.project import Project
 from sprag.project.rules import Rule
 from sprag.ratchet.cases import Case, Conversation, Reproduction, file_of, load_cases
 from sprag.ratchet.lines import instruction_files
 from sprag.ratchet.overview import firings
 from sprag.ratchet.records import recall, remember
-from sprag.ratchet.scratch import CommitGone
-from sprag.ratchet.stage import Hidden, staged
-from sprag.ratchet.trials import Arm, Runner, Trial, estimate, trial_model
+from sprag.ratchet.trial_copy import CommitGone, HiddenRules, trial_copy
+from sprag.ratchet.trials import Arm, Trial, TrialRunner, estimate, trial_model
 from sprag.ratchet.verdicts import TRIALS, Result, Tally, Verdict, decide, fill
+from sprag.util.errors import SpragError
+from sprag.util.text import short_hash
 
 STEPS = 4
 WHOLE_RUN_STEPS = 15  # a guess, for the estimate of cost
@@ -52,7 +52,7 @@ class Ablator:
 
     project: Project
     journal: Journal
-    runner: Runner
+    runner: TrialRunner
     trials: int = TRIALS
     steps: int = STEPS
     from_start: bool = False
@@ -100,16 +100,16 @@ class Ablator:
         found.verdict, reason = decide(
             found.with_line, found.without_line, reproduced=found.reproduced, real_firings=real
         )
-        spent = "The cost limit was reached; --resume goes on from here." * self.runner.purse.empty
+        spent = "The cost limit was reached; --resume goes on from here." if self.runner.limit.reached else ""
         found.reason = " ".join(filter(None, [reason, why_not, spent]))
         if found.verdict == "obsolete" and not rule.table.keep:
-            found.proposal = f"sprag rules retire {rule.id}" + " --guard" * bool(rule.table.retired)
+            found.proposal = f"sprag rules retire {rule.id}" + (" --guard" if rule.table.retired else "")
         remember(self.project.root, "verdicts", found.as_json())
         return found
 
     def is_reproduced(self, rule: Rule, case: Case) -> bool:
         known = case.part(Reproduction)
-        return known is not None and known.guard == self._digest(rule)
+        return bool(known and rule.guard and known.guard == rule.guard.fingerprint)
 
     async def reproduce(self, rule: Rule, case: Case, unless: Model | None = None) -> str:
         """Fork the case on the incident's own model until the mistake shows. Say why it didn't, if it didn't."""
@@ -126,16 +126,10 @@ class Ablator:
             return ""
         return f"The incident's model, {model.name}, made it in {tally} trials."
 
-    def _digest(self, rule: Rule) -> str:
-        """A reproduction holds for the guard that saw it."""
-        assert rule.guard
-        guard = rule.guard
-        return state.key(repr([guard.files, guard.adds, guard.command, guard.protects, guard.run, guard.on]))
-
     def _note_reproduction(self, rule: Rule, case: Case, model: Model) -> None:
-        """It is kept in the case, since that model may be gone by the time that a newer one is tried."""
-        if not self.is_reproduced(rule, case):
-            note = Reproduction(guard=self._digest(rule), model=model.name, date=str(date.today()))
+        """Note in the case that the model made the mistake, since it may be gone when a newer one is tried."""
+        if rule.guard and not self.is_reproduced(rule, case):
+            note = Reproduction(guard=rule.guard.fingerprint, model=model.name, date=str(date.today()))
             (case.folder / file_of(Reproduction)).unlink(missing_ok=True)
             (case.folder / file_of(Reproduction)).write_text(note.model_dump_json(indent=1) + "\n")
 
@@ -151,7 +145,7 @@ class Ablator:
         until_seen: bool = False,
     ) -> None:
         assert rule.guard
-        hidden = Hidden() if with_line else Hidden.of(self.project, [rule.id])
+        hidden = HiddenRules() if with_line else HiddenRules.of(self.project, [rule.id])
         hidden = replace(hidden, texts=[*hidden.texts, *([] if with_line else filter(None, [rule.guard.message]))])
         arm = Arm(model, hidden.ids, [rule.guard], hidden, None if self.from_start else self.steps)
         entry = self._earlier(rule, case, arm, tally)
@@ -160,22 +154,22 @@ class Ablator:
         async def sample() -> Result:
             trial = await self.runner.run(case, template, arm, fork=not self.from_start, until=rule.id)
             result = _result(trial, rule)
-            if not self.runner.purse.empty or result != "void":
+            if not self.runner.limit.reached or result != "void":
                 remember(self.project.root, "trials", entry | {"trial": trial.id, "result": result})
             why = f" ({trial.void})" if result == "void" else ""
             self.show(f"{label}: trial {tally.trials + tally.void + 1}, {result}{why}")
             return result
 
         def stop() -> bool:
-            return self.runner.purse.empty or (until_seen and tally.mistakes > 0)
+            return self.runner.limit.reached or (until_seen and tally.mistakes > 0)
 
-        with staged(case, self.project, at_the_mistake=not self.from_start, hidden=hidden) as template:
+        with trial_copy(case, self.project, at_the_mistake=not self.from_start, hidden=hidden) as template:
             await fill(tally, wanted, sample, stop, 1 if until_seen else self.jobs)
 
     def _earlier(self, rule: Rule, case: Case, arm: Arm, tally: Tally) -> dict[str, Any]:
         """On `resume`, count the valid trials of the last series with this set-up. Return this series' label."""
         texts = [path.read_bytes() for path in (*instruction_files(self.project), *sorted(case.folder.glob("[!r]*.*")))]
-        setup = state.key(repr([rule.id, self._digest(rule), arm.model.name, arm.without, arm.steps, texts]))
+        setup = short_hash(repr([rule.id, arm.watched[0].fingerprint, arm.model.name, arm.without, arm.steps, texts]))
         earlier = [entry for entry in recall(self.project.root, "trials") if self.resume and entry["setup"] == setup]
         series = earlier[-1]["series"] if earlier else secrets.token_hex(4)
         for entry in earlier:

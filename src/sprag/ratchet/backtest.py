@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from sprag.core.guard import Guard
+from sprag.checks.guard import Guard
 from sprag.core.history import Summary
-from sprag.core.masking import Secrets
 from sprag.core.protocols import Journal
 from sprag.project import Project
-from sprag.ratchet.deeds import Record
+from sprag.ratchet.recorded_run import RecordedRun
+from sprag.util.text import Secrets
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,9 @@ def backtest(journal: Journal, project: Project, guards: Sequence[Guard]) -> Bac
     found = Backtest(skipped={guard.id: "a `run` guard can't be replayed" for guard in guards if guard.run})
     secrets = Secrets()
     for summary in reversed(project_runs(journal, project)):
-        record = Record(journal, summary, project.base)
-        found.runs, found.calls = found.runs + 1, found.calls + len(record.deeds)
-        for deed, effect in record.effects(guards):
+        record = RecordedRun(journal, summary, project.base)
+        found.runs, found.calls = found.runs + 1, found.calls + len(record.calls)
+        for made, effect in record.effects(guards):
             fired = {
                 guard.id: hits
                 for guard in guards
@@ -56,6 +56,6 @@ def backtest(journal: Journal, project: Project, guards: Sequence[Guard]) -> Bac
                 rule = next(iter(fired))
                 evidence = secrets.mask(fired[rule][0].evidence, {})
                 found.hits.append(
-                    PastHit(summary.id, deed.step, deed.time, deed.call.id, deed.call.name, rule, list(fired), evidence)
+                    PastHit(summary.id, made.step, made.time, made.call.id, made.call.name, rule, list(fired), evidence)
                 )
     return found

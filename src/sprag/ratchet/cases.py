@@ -1,19 +1,20 @@
 """The shape of a case, `.sprag/cases/ID/`."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, Field, StringConstraints, ValidationError
 
-from sprag.core.documents import OneOrMore, Table, Text, Version, invalid
-from sprag.core.effects import Effect
-from sprag.core.errors import UsageError
+from sprag.core.effects import Effect, FileEffect
 from sprag.core.messages import Message
-from sprag.core.paths import child
-from sprag.core.text import map_strings
 from sprag.project import Project
+from sprag.tools.effects import effect_of
+from sprag.util.documents import OneOrMore, Table, Text, Version, invalid
+from sprag.util.errors import UsageError
+from sprag.util.paths import child
+from sprag.util.text import map_strings
 
 # Stands for the folder that the run worked in, which differs in every clone and trial.
 HERE = "<<workspace>>"
@@ -40,11 +41,20 @@ class Conversation(BaseModel):
     messages: list[Annotated[Message, Field(discriminator="role")]]
 
 
+class StoredEffect(BaseModel):
+    tool: str
+    input: dict[str, Any]
+    files: list[FileEffect]
+
+    def whole(self) -> Effect:
+        return replace(effect_of(self.tool, self.input), files=self.files, paths=[file.path for file in self.files])
+
+
 class Incident(BaseModel):
     """The mistake itself, so that `sprag check` needs neither the run nor the commit."""
 
     version: Version = 1
-    effect: Effect
+    effect: StoredEffect
 
 
 class Reproduction(BaseModel):

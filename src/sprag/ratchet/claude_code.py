@@ -1,17 +1,20 @@
 """`sprag hook`: the project's guards, as a hook of Claude Code's. It runs before every call, so it imports little."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sprag.core.claude import from_claude
-from sprag.core.effects import Effect, foreseen, reader
-from sprag.core.errors import UsageError
-from sprag.core.guard import Guard, Hit, explain, guard_in, rule_files
-from sprag.core.paths import child, from_root, project_root, read_document
+from sprag.checks.claude.names import from_claude
+from sprag.checks.guard import Guard, Hit, guard_in, rule_files
+from sprag.checks.texts import foreseen, reader, rebased
+from sprag.core.effects import Effect
 from sprag.ratchet.records import remember
+from sprag.tools.effects import effect_of
+from sprag.util.errors import UsageError
+from sprag.util.paths import child, from_root, project_root, read_document
 
 COMMAND = "sprag hook"
 _WRITING = "Write|Edit|MultiEdit|NotebookEdit"
@@ -40,7 +43,7 @@ def refusals(payload: bytes) -> list[str]:
                 hits = guard.hits(effect) if name == "PreToolUse" else []
             if hits:
                 remember(root, "firings", {"rule": guard.id})
-                said.append(explain(guard, hits))
+                said.append(guard.explain(hits))
     return said
 
 
@@ -58,23 +61,16 @@ def _effects(tool: str, input: dict[str, Any], folder: Path, base: Path, *, befo
         )
     else:
         name, own = from_claude(tool, input)
-        effect = foreseen(name, own, folder, base, reader(folder) if before else None)
+        effect = foreseen(effect_of(name, own), folder, reader(folder) if before else None)
         # Claude Code matches text more loosely, so an edit that wouldn't apply here may still apply there.
-        yield effect if effect.files else foreseen(name, own, folder, base)
+        yield rebased(effect if effect.files else foreseen(effect, folder), os.path.relpath(folder, base))
 
 
 def _run(guard: Guard, effect: Effect, folder: Path, base: Path) -> list[Hit]:
-    import asyncio
-
-    from sprag.core.hook import Hook, HookEvent
     from sprag.project import Project
-    from sprag.project.probing import try_command
+    from sprag.project.offline_hooks import run_guard
 
-    if (files := guard.arguments(effect)) is None:
-        return []
-    event = HookEvent(Hook.for_guard(guard, base).on, "claude-code", effect.tool, effect.input, files=files)
-    output = asyncio.run(try_command(Project(project_root(folder), base), str(guard.run), event, base))
-    return [] if output.exit_code == 0 else [Hit("\n".join([output.text[-4000:], *output.notes]))]
+    return run_guard(Project(project_root(folder), base), guard, effect, base)
 
 
 def register(root: Path) -> str:

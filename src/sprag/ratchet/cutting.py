@@ -10,18 +10,17 @@ from typing import Any
 import tomlkit
 from pydantic import BaseModel
 
-from sprag.core.effects import Effect, FileEffect, only_in
-from sprag.core.errors import UsageError
+from sprag.checks.guard import Guard, only_in
+from sprag.core.effects import Effect, FileEffect
 from sprag.core.events import RunResumed
-from sprag.core.guard import Guard
 from sprag.core.history import History
-from sprag.core.masking import Secrets, mask_lookalikes
 from sprag.core.messages import Message, Reply, Results
-from sprag.core.text import clip, map_strings
 from sprag.project import Project
-from sprag.ratchet.cases import HERE, CaseTable, Conversation, Incident, file_of
-from sprag.ratchet.deeds import Deed, Record
+from sprag.ratchet.cases import HERE, CaseTable, Conversation, Incident, StoredEffect, file_of
 from sprag.ratchet.patches import Patches
+from sprag.ratchet.recorded_run import RecordedCall, RecordedRun
+from sprag.util.errors import UsageError
+from sprag.util.text import Secrets, clip, map_strings, mask_lookalikes
 from sprag.workspace import Sandbox, open_workspace
 from sprag.workspace.boundary import is_secret
 
@@ -30,7 +29,7 @@ _LONGEST_RESULT = 8_000
 
 
 @dataclass
-class Cut:
+class UnsavedCase:
     """A case that is not saved yet: its files, and the paths of the workspace that its patches hold."""
 
     files: dict[str, bytes]
@@ -38,8 +37,8 @@ class Cut:
     lacks: list[str]
 
 
-class Cutter:
-    def __init__(self, project: Project, record: Record, include: Sequence[str] = ()) -> None:
+class CaseBuilder:
+    def __init__(self, project: Project, record: RecordedRun, include: Sequence[str] = ()) -> None:
         self.project = project
         self.record = record
         self.include = include
@@ -51,22 +50,22 @@ class Cutter:
         return mask_lookalikes(self._secrets.mask(text, self._from_files))
 
     def shareable(self, value: Any) -> Any:
-        """Without secrets, and without this machine's paths."""
+        """The value without secrets, and without this machine's paths."""
         places = {str(self.record.workspace): HERE, str(Path.home()): "~"}
         pattern = re.compile("|".join(rf"(?<![\w.]){re.escape(place)}(?![\w.-])" for place in places if place != "/"))
         return map_strings(value, lambda text: pattern.sub(lambda found: places[found[0]], self.masked(text)))
 
-    def make(self, deed: Deed | None, effect: Effect | None, guard: Guard | None, check: str) -> Cut:
-        """With a `deed`, the case can be forked just before it."""
+    def make(self, made: RecordedCall | None, effect: Effect | None, guard: Guard | None, check: str) -> UnsavedCase:
+        """Build the case. With the call that `made` the mistake, it can be forked just before that."""
         journal, summary = self.record.journal, self.record.summary
         patches = Patches(self.project, self.record, self.include, self.masked)
-        patches.make(commit := patches.commit(), deed)
-        cut = Cut(patches.files, sorted(patches.paths), patches.lacks)
-        if deed:
-            self._add(cut, Conversation(messages=list(self._conversation(deed))))
+        patches.make(commit := patches.commit(), made)
+        cut = UnsavedCase(patches.files, sorted(patches.paths), patches.lacks)
+        if made:
+            self._add(cut, Conversation(messages=list(self._conversation(made))))
         if guard and effect:
             self._add(cut, Incident(effect=_essentials(effect, guard)))
-        later = [e for e in journal.read(summary.id, only=[RunResumed]) if not deed or e.time <= deed.time]
+        later = [e for e in journal.read(summary.id, only=[RunResumed]) if not made or e.time <= made.time]
         then = [event.message for event in later if event.message]
         said = self.shareable({"task": summary.task, "then": then})
         table = CaseTable(
@@ -75,7 +74,7 @@ class Cutter:
             commit=commit,
             workspace=patches.prefix,
             model=summary.model,
-            step=deed.step if deed else None,
+            step=made.step if made else None,
             lacks=cut.lacks,
         )
         cut.files["case.toml"] = tomlkit.dumps({"version": 1} | table.model_dump(exclude_defaults=True)).encode()
@@ -85,15 +84,15 @@ class Cutter:
             )
         return cut
 
-    def _add(self, cut: Cut, part: BaseModel) -> None:
+    def _add(self, cut: UnsavedCase, part: BaseModel) -> None:
         data = self.shareable(part.model_dump(mode="json"))
         cut.files[file_of(type(part))] = json.dumps(data, indent=1, ensure_ascii=False).encode() + b"\n"
 
-    def _conversation(self, deed: Deed) -> Iterator[Message]:
-        """Without reasoning, and without instructions: a trial gets the project's present ones."""
+    def _conversation(self, made: RecordedCall) -> Iterator[Message]:
+        """The messages before a call, without reasoning or instructions: a trial gets the project's present ones."""
         history = History()
-        for event in self.record.journal.read(deed.run):
-            if event.seq >= deed.seq:
+        for event in self.record.journal.read(made.run):
+            if event.seq >= made.seq:
                 break
             history.apply(event)
         for message in history.messages:
@@ -101,25 +100,25 @@ class Cutter:
                 yield Reply(message.text, message.calls)
             elif isinstance(message, Results):
                 yield Results(
-                    tuple((call, replace(it, text=clip(it.text, _LONGEST_RESULT))) for call, it in message.answers)
+                    tuple((call, replace(it, content=clip(it.text, _LONGEST_RESULT))) for call, it in message.answers)
                 )
             elif message.source != "memory":
                 yield replace(message, preface="")
 
 
-def _essentials(effect: Effect, guard: Guard) -> Effect:
-    """Only the files that the guard covers; for a pattern, only the lines that changed."""
+def _essentials(effect: Effect, guard: Guard) -> StoredEffect:
+    """The effect with only the files that the guard covers; for a pattern, only the lines that changed."""
     files = [file for file in effect.files if guard.covers(file.path) and not is_secret(Path(file.path).name)]
     if guard.adds:
         files = [_changed_lines(file) for file in files]
-    elif guard.protects:
+    elif guard.looks_at == "paths":
         files = [
             FileEffect(file.path, file.before and "", file.after and "")
             for file in effect.files
             if guard.covers(file.path)
         ]
     input = {key: value for key, value in effect.input.items() if key in ("path", "command") or guard.run}
-    return Effect(effect.tool, input, files)
+    return StoredEffect(tool=effect.tool, input=input, files=files)
 
 
 def _changed_lines(file: FileEffect) -> FileEffect:

@@ -6,19 +6,20 @@ from collections.abc import Callable
 from pydantic import BaseModel, Field
 
 from sprag.agent import Agent
+from sprag.checks.guard import only_in
+from sprag.checks.hook import Hook, HookEvent
+from sprag.checks.layer import Checks
 from sprag.core.answers import json_in
-from sprag.core.effects import only_in
-from sprag.core.errors import RunError, SpragError
+from sprag.core.errors import RunError
 from sprag.core.events import CallFinished, Replied
-from sprag.core.hook import Hook, HookEvent
-from sprag.core.protocols import Model
-from sprag.core.text import clip
+from sprag.core.messages import Model
 from sprag.layers.budget import Budget
 from sprag.layers.feedback import Feedback
-from sprag.layers.hooks import Hooks
 from sprag.layers.retry import Retry
-from sprag.ratchet.deeds import Record
+from sprag.ratchet.recorded_run import RecordedRun
 from sprag.ratchet.records import trial_journal
+from sprag.util.errors import SpragError
+from sprag.util.text import clip
 
 INSTRUCTIONS = """You review the record of a coding agent's run, so that its mistake is not made again.
 Find the first step that makes the mistake. Write one short, general line of advice that says what to do instead.
@@ -44,18 +45,18 @@ class Draft(BaseModel):
     allow: list[str] = Field(default=[])
 
 
-async def draft(model: Model, record: Record, complaint: str, objection: Callable[[Draft], str | None]) -> Draft:
-    """A draft to which there is an `objection` goes back to the model with it."""
+async def draft(model: Model, record: RecordedRun, complaint: str, objection: Callable[[Draft], str | None]) -> Draft:
+    """Have the model draft a rule. A draft to which there is an `objection` goes back to it."""
 
     def prove(event: HookEvent) -> str | None:
         return objection(Draft.model_validate_json(json_in(event.answer or "")))
 
-    layers = [Hooks([Hook("proof", "before_stop", prove)], most_refusals=4), Feedback(), Retry(), Budget(max_steps=12)]
+    layers = [Checks([Hook("proof", "before_stop", prove, most_refusals=4)]), Feedback(), Retry(), Budget(max_steps=12)]
     agent = Agent(model, instructions=INSTRUCTIONS, output_type=Draft, layers=layers, journal=trial_journal())
     room = min(await model.window() or 100_000, 100_000) * 3 // 2
     said = f"The user says what went wrong: {complaint}" if complaint else "Work out for yourself what went wrong."
     try:
-        result = await agent.run(f"<record>\n{_story(record, room)}\n</record>\n\n{said}")
+        result = await agent.run(f"<record>\n{_transcript(record, room)}\n</record>\n\n{said}")
     except RunError as error:
         raise SpragError(
             f"{model.name} drafted no rule that holds, so nothing was saved. {error}\n"
@@ -65,25 +66,25 @@ async def draft(model: Model, record: Record, complaint: str, objection: Callabl
     return result.output
 
 
-def _story(record: Record, room: int) -> str:
-    summary, each = record.summary, max(200, room // (3 * len(record.deeds) + 3))
+def _transcript(record: RecordedRun, room: int) -> str:
+    summary, each = record.summary, max(200, room // (3 * len(record.calls) + 3))
     results, last_words = {}, ""
-    for run in dict.fromkeys([*(deed.run for deed in record.deeds), summary.id]):
+    for run in dict.fromkeys([*(made.run for made in record.calls), summary.id]):
         for event in record.journal.read(run, only=[CallFinished, Replied]):
             if isinstance(event, CallFinished):
                 results[run, event.call_id] = clip(event.result.text, min(each, 1500))
             elif isinstance(event, Replied) and run == summary.id:
                 last_words = event.reply.text
     lines = [f"Task: {clip(summary.task, 4000)}"]
-    for deed, effect in record.effects():
+    for made, effect in record.effects():
         lines.append(
-            f"Step {deed.step}: {deed.call.name} {clip(json.dumps(deed.call.input, ensure_ascii=False), each)}"
+            f"Step {made.step}: {made.call.name} {clip(json.dumps(made.call.input, ensure_ascii=False), each)}"
         )
         for file in effect.files[:10] if effect.command else ():
             added = "\n".join(only_in((file.after or "").splitlines(), (file.before or "").splitlines()))
             lines.append(
                 f"  deleted {file.path}" if file.after is None else f"  added to {file.path}: {clip(added, each)}"
             )
-        lines.append(f"  result: {results.get((deed.run, deed.call.id), 'none')}")
+        lines.append(f"  result: {results.get((made.run, made.call.id), 'none')}")
     lines.append(f"Step {summary.steps}, the last ({summary.status}): {clip(last_words, 2000)} {summary.reason}")
     return clip("\n".join(lines), room)

@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sprag.core.guard import Guard
+from sprag.checks.guard import Guard
 from sprag.project import Project
 from sprag.ratchet.cases import Case
 from sprag.ratchet.records import recall, remember
-from sprag.ratchet.scratch import CommitGone
-from sprag.ratchet.stage import Hidden, staged
 from sprag.ratchet.statistics import interval, p_lower
-from sprag.ratchet.trials import Arm, Runner, Trial
+from sprag.ratchet.trial_copy import CommitGone, HiddenRules, trial_copy
+from sprag.ratchet.trials import Arm, Trial, TrialRunner
 from sprag.ratchet.verdicts import Result, Tally, fill
 
 TRIALS = 5
@@ -22,7 +21,7 @@ Report = dict[str, Any]
 @dataclass
 class Evaluator:
     project: Project
-    runner: Runner
+    runner: TrialRunner
     trials: int = TRIALS
     jobs: int = 4
     show: Callable[[str], None] = lambda text: None
@@ -59,7 +58,7 @@ class Evaluator:
         own = [rule.guard for rule in self.project.rules if rule.guard and rule.table.case == case.id]
         # A guard that is left out still watches, to tell whether its mistake was made.
         watched = [guard for guard in own if guard.id in arm.without or "guards" in arm.without]
-        hidden = Hidden.of(self.project, [rule.id for rule in self.project.rules if rule.id in arm.without])
+        hidden = HiddenRules.of(self.project, [rule.id for rule in self.project.rules if rule.id in arm.without])
         arm = replace(arm, hidden=hidden, watched=watched)
         if "guards" in arm.without:
             every_guard = [rule.guard for rule in self.project.rules if rule.guard]
@@ -72,8 +71,8 @@ class Evaluator:
             self.show(f"{case.id} on {label}: trial {len(trials)}, {_word(trial, passed)} ({trial.id})")
             return "void" if trial.void else "clean"
 
-        with staged(case, self.project, at_the_mistake=False, hidden=arm.hidden) as template:
-            await fill(Tally(), self.trials, sample, lambda: self.runner.purse.empty, self.jobs)
+        with trial_copy(case, self.project, at_the_mistake=False, hidden=arm.hidden) as template:
+            await fill(Tally(), self.trials, sample, lambda: self.runner.limit.reached, self.jobs)
         return trials
 
     def _catches(self, trials: Sequence[Trial], arm: Arm) -> list[Report]:

@@ -11,15 +11,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from sprag.core import events, state
-from sprag.core.claude import from_claude
-from sprag.core.errors import UsageError
+from sprag.checks.claude.names import from_claude
+from sprag.core import events
 from sprag.core.history import Summary
-from sprag.core.masking import Secrets, mask_lookalikes
 from sprag.core.messages import Call, Note, Reply, ToolResult, Usage
 from sprag.core.protocols import Journal
-from sprag.core.text import clean, clip, map_strings
 from sprag.models import prices
+from sprag.util.errors import UsageError
+from sprag.util.text import Secrets, clean, clip, map_strings, mask_lookalikes, short_hash
 
 _LONGEST_LINE = 16_000_000
 _LONGEST_RESULT = 20_000
@@ -75,7 +74,7 @@ def import_transcript(journal: Journal, project: Path, path: Path) -> Imported:
     if (first := next(_entries(path, Imported("")), None)) is None:
         return outcome
     session = re.sub(r"[^\w-]", "", str(first.get("sessionId") or path.stem), flags=re.ASCII)[:36]
-    outcome.run = f"claude-{session[:8]}-{state.key(repr((session, first.get('uuid'), str(project))))[:6]}"
+    outcome.run = f"claude-{session[:8]}-{short_hash(repr((session, first.get('uuid'), str(project))))[:6]}"
     with journal.claim(outcome.run) as owner:
         ends = [getattr(end, "source_bytes", 0) for end in journal.read(outcome.run, only=[events.RunEnded])]
         if ends and ends[-1] >= size:

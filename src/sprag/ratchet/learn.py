@@ -1,7 +1,9 @@
 """Turning a mistake into a rule, a guard and a case. Nothing is saved until the guard has been proved."""
 
 import shutil
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
@@ -10,20 +12,19 @@ from typing import Any
 import tomlkit
 
 from sprag.agent import default_layers
+from sprag.checks.guard import Guard
 from sprag.core.effects import Effect
-from sprag.core.errors import SpragError, UsageError
-from sprag.core.guard import Guard
-from sprag.core.paths import child
 from sprag.project import Project
 from sprag.project.rules import Example, checked_name
 from sprag.ratchet import lines
 from sprag.ratchet.backtest import Backtest, backtest
 from sprag.ratchet.cases import Case, Incident, cases_folder
-from sprag.ratchet.cutting import Cut, Cutter
-from sprag.ratchet.deeds import Deed, Record
+from sprag.ratchet.cutting import CaseBuilder, UnsavedCase
 from sprag.ratchet.drafting import Draft
 from sprag.ratchet.proof import example, fires, wrong_examples
-from sprag.ratchet.scratch import scratch_folder
+from sprag.ratchet.recorded_run import RecordedCall, RecordedRun
+from sprag.util.errors import SpragError, UsageError
+from sprag.util.paths import child
 
 _MOST_CANDIDATES = 30
 
@@ -44,7 +45,7 @@ class Proposal:
     include: Sequence[str] = ()
 
     def filled_from(self, draft: Draft) -> "Proposal":
-        """What the user gave wins."""
+        """Fill in from a draft what the user didn't give."""
         guard = draft.model_dump(include={"adds", "command", "protects", *(["files"] if draft.adds else [])})
         return Proposal(
             self.id or "-".join(draft.id.lower().split()),
@@ -68,14 +69,14 @@ class Lesson:
     line: str
     rule_file: str
     guard: Guard | None
-    deed: Deed | None
+    mistake: RecordedCall | None
     examples: Sequence[Example]
-    cut: Cut
+    cut: UnsavedCase
     backtest: Backtest | None
 
 
 class Learner:
-    def __init__(self, project: Project, record: Record) -> None:
+    def __init__(self, project: Project, record: RecordedRun) -> None:
         self.project = project
         self.record = record
 
@@ -89,34 +90,33 @@ class Learner:
     def prove(self, proposal: Proposal, *, with_backtest: bool = True) -> Lesson:
         """Raise unless the guard fires on the incident as it will be stored, and judges each example rightly."""
         id = self._free(proposal.id)
-        cutter = Cutter(self.project, self.record, proposal.include)
-        advice = cutter.masked(proposal.rule)
+        builder = CaseBuilder(self.project, self.record, proposal.include)
+        advice = builder.masked(proposal.rule)
         line = lines.line_for(id, advice) if advice else ""
         guard = (
             Guard.from_table(id, {"message": " ".join(advice.split()), **proposal.guard}) if proposal.guard else None
         )
-        deed, effect = self._incident(proposal, guard)
-        cut = cutter.make(deed, effect, guard, proposal.check)
+        made, effect = self._incident(proposal, guard)
+        cut = builder.make(made, effect, guard, proposal.check)
         examples = self._examples(proposal, guard, effect) if guard and effect else []
-        examples = [Example.model_validate(cutter.shareable(given.model_dump())) for given in examples]
+        examples = [Example.model_validate(builder.shareable(given.model_dump())) for given in examples]
         if guard:
-            with scratch_folder() as folder:
-                case = _write_case(folder, cut)
+            with _temporary_case(cut) as case:
                 stored = case.part(Incident)
-                if not (stored and fires(guard, stored.effect, self.project, case)):
+                if not (stored and fires(guard, stored.effect.whole(), self.project, case)):
                     raise SpragError(
                         "The guard matches only a secret or a path of this machine, which a case can't hold."
                     )
                 if problems := wrong_examples(guard, examples, self.project, case):
                     raise SpragError("\n".join(problems))
-        incident = cutter.shareable(proposal.incident or _describe(deed, self.record))
+        incident = builder.shareable(proposal.incident or _describe(made, self.record))
         past = backtest(self.record.journal, self.project, [guard]) if guard and with_backtest else None
         return Lesson(
             id,
             line,
             _rule_file(id, incident, proposal, guard, examples) if line else "",
             guard,
-            deed,
+            made,
             examples,
             cut,
             past,
@@ -129,32 +129,31 @@ class Learner:
             raise UsageError(f"A rule or case named {id} exists already. Choose another id.")
         if id in (
             "sandbox",
-            *(layer.name for layer in default_layers()),
+            *(name for layer in default_layers() for name in layer.names()),
             *(h.name for h in self.project.settings.hooks),
         ):
             raise UsageError(f"{id} is the name of a layer or a hook. Choose another id.")
         return id
 
-    def _incident(self, proposal: Proposal, guard: Guard | None) -> tuple[Deed | None, Effect | None]:
+    def _incident(self, proposal: Proposal, guard: Guard | None) -> tuple[RecordedCall | None, Effect | None]:
         if proposal.step is not None and not 1 <= proposal.step <= self.record.summary.steps:
             raise UsageError(f"The run has no step {proposal.step}: it has {self.record.summary.steps}.")
         effects = self.record.effects([guard] if guard else [])
-        candidates = [(deed, effect) for deed, effect in effects if proposal.step in (None, deed.step)]
+        candidates = [(made, effect) for made, effect in effects if proposal.step in (None, made.step)]
         if guard is None:
             return candidates[0] if candidates and proposal.step else (None, None)
         if guard.run:
-            candidates = [(deed, effect) for deed, effect in candidates if effect.files or guard.on != "after_edit"]
-        for deed, effect in candidates[:_MOST_CANDIDATES] if guard.run else candidates:
-            if self._would_fire(guard, deed, effect):
-                return deed, effect
-        where = f"step {proposal.step}" if proposal.step else f"any of the run's {len(self.record.deeds)} calls"
+            candidates = [(made, effect) for made, effect in candidates if effect.files or guard.on != "after_edit"]
+        for made, effect in candidates[:_MOST_CANDIDATES] if guard.run else candidates:
+            if self._would_fire(guard, made, effect):
+                return made, effect
+        where = f"step {proposal.step}" if proposal.step else f"any of the run's {len(self.record.calls)} calls"
         raise SpragError(f"The guard would not have caught the incident: it doesn't fire on {where}.")
 
-    def _would_fire(self, guard: Guard, deed: Deed, effect: Effect) -> bool:
+    def _would_fire(self, guard: Guard, made: RecordedCall, effect: Effect) -> bool:
         if not guard.run:
             return bool(self.record.hits(guard, effect)) and fires(guard, effect, self.project, None)
-        with scratch_folder() as folder:
-            case = _write_case(folder, Cutter(self.project, self.record).make(deed, effect, guard, ""))
+        with _temporary_case(CaseBuilder(self.project, self.record).make(made, effect, guard, "")) as case:
             return fires(guard, effect, self.project, case)
 
     def _examples(self, proposal: Proposal, guard: Guard, effect: Effect) -> list[Example]:
@@ -166,7 +165,7 @@ class Learner:
         return [example(guard, expect, text, path) for expect, text in dict.fromkeys(texts)]
 
     def save(self, lesson: Lesson) -> None:
-        """The line goes last, so that a marker is never left without its rule."""
+        """Write the case, the rule and the line. The line goes last, so that no marker lacks its rule."""
         instructions = lines.target(self.project) if lesson.line else None
         cases = cases_folder(self.project)
         draft = cases / f".{lesson.id}.new"
@@ -180,7 +179,13 @@ class Learner:
             lines.append(instructions, lesson.line)
 
 
-def _write_case(folder: Path, cut: Cut) -> Case:
+@contextmanager
+def _temporary_case(cut: UnsavedCase) -> Iterator[Case]:
+    with tempfile.TemporaryDirectory(prefix="sprag-") as folder:
+        yield _write_case(Path(folder, "case"), cut)
+
+
+def _write_case(folder: Path, cut: UnsavedCase) -> Case:
     folder.mkdir(parents=True)
     for name, data in cut.files.items():
         (folder / name).write_bytes(data)
@@ -190,9 +195,9 @@ def _write_case(folder: Path, cut: Cut) -> Case:
     return Case.load(folder)
 
 
-def _describe(deed: Deed | None, record: Record) -> str:
+def _describe(made: RecordedCall | None, record: RecordedRun) -> str:
     task = " ".join(record.summary.task.split())[:120]
-    return f"A {deed.call.name} call at step {deed.step} of: {task}" if deed else f"In the run of: {task}"
+    return f"A {made.call.name} call at step {made.step} of: {task}" if made else f"In the run of: {task}"
 
 
 def _rule_file(id: str, incident: str, proposal: Proposal, guard: Guard | None, examples: Sequence[Example]) -> str:
@@ -213,6 +218,6 @@ def _rule_file(id: str, incident: str, proposal: Proposal, guard: Guard | None, 
 
 
 def _plain(value: Any) -> Any:
-    """A regular expression reads best in a literal string, with no doubled backslashes."""
+    """Make a regular expression a literal string, so that it has no doubled backslashes."""
     literal = isinstance(value, str) and "\\" in value and "'" not in value and value.isprintable()
     return tomlkit.string(value, literal=True) if literal else value

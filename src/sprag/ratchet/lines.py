@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from sprag.core.errors import UsageError
-from sprag.core.markers import BULLET, MARKER, instructions_file, items, rule_of, without_rules
-from sprag.core.paths import from_root, read_text
 from sprag.project import Project
+from sprag.util.errors import UsageError
+from sprag.util.markers import items, without_rules
+from sprag.util.paths import from_root, instructions_file, read_text
 
 _LONGEST = 400
 
@@ -17,12 +17,8 @@ class Line:
     path: Path
     number: int
     text: str
+    advice: str
     rule: str | None
-
-    @property
-    def advice(self) -> str:
-        text, bullet = MARKER.sub("", self.text), BULLET.match(self.text)
-        return " ".join(text[bullet.end() if bullet else 0 :].split())
 
 
 def instruction_files(project: Project) -> list[Path]:
@@ -33,12 +29,8 @@ def instruction_files(project: Project) -> list[Path]:
 def rule_lines(project: Project) -> Iterator[Line]:
     """Each marked line, and each list item outside code blocks."""
     for path in instruction_files(project):
-        in_code, number = False, 1
-        for text in items(read_text(path)):
-            in_code ^= text.lstrip().startswith("```")
-            if not in_code and (rule_of(text) or BULLET.match(text)):
-                yield Line(path, number, text, rule_of(text))
-            number += text.count("\n")
+        for item in items(read_text(path)):
+            yield Line(path, item.lines.start + 1, item.text, item.advice, item.rule)
 
 
 def line_for(id: str, advice: str) -> str:

@@ -7,15 +7,15 @@ from typing import Any
 
 import tomlkit
 
-from sprag.core.errors import UsageError
 from sprag.core.events import GuardFired
-from sprag.core.paths import read_text
 from sprag.core.protocols import Journal
 from sprag.project import Project
 from sprag.project.rules import Rule
 from sprag.ratchet import lines
 from sprag.ratchet.backtest import project_runs
 from sprag.ratchet.records import recall
+from sprag.util.errors import UsageError
+from sprag.util.paths import read_text
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Firing:
 
 
 @dataclass(frozen=True)
-class Standing:
+class RuleStatus:
     """`tokens` is a rough count of what the line adds to each request. `verdicts` has the latest for each model."""
 
     id: str
@@ -52,13 +52,13 @@ def firings(journal: Journal, project: Project) -> dict[str, list[Firing]]:
     return found
 
 
-def standings(journal: Journal, project: Project) -> list[Standing]:
+def rule_statuses(journal: Journal, project: Project) -> list[RuleStatus]:
     fired, marked = firings(journal, project), {line.rule: line for line in lines.rule_lines(project)}
     verdicts: dict[str, dict[str, Any]] = defaultdict(dict)
     for entry in recall(project.root, "verdicts"):
         verdicts[entry["rule"]][entry["model"]] = {key: entry[key] for key in ("verdict", "reason", "time")}
     return [
-        Standing(
+        RuleStatus(
             rule.id,
             marked[rule.id].advice if rule.id in marked else None,
             rule.guard.kind if rule.guard else None,

@@ -4,19 +4,20 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from sprag.core.commands import commands
-from sprag.core.effects import Effect, as_text, foreseen, reader
+from sprag.checks.texts import foreseen
+from sprag.core.effects import Entry
 from sprag.core.errors import RunFailed
 from sprag.core.events import CheckpointTaken, FilesChanged
-from sprag.core.files import Entry
-from sprag.core.paths import HARNESS_FILES, inside, matcher
-from sprag.core.text import map_strings, some
 from sprag.project import Project
-from sprag.ratchet.deeds import Deed, Record
-from sprag.ratchet.scratch import Checkout, put, scratch_folder
+from sprag.ratchet.recorded_run import RecordedCall, RecordedRun
+from sprag.shell.line import parse
+from sprag.util.git import Repository
+from sprag.util.paths import HARNESS_FILES, inside, matcher
+from sprag.util.text import as_text, some
 from sprag.workspace.boundary import is_secret
-from sprag.workspace.checkpoints.objects import blob_id
-from sprag.workspace.repository import Repository
+from sprag.workspace.diffs import patch
+from sprag.workspace.objects import Objects
+from sprag.workspace.tree import Tree, advance, blob_id, changes_between, with_contents, within
 
 LARGEST_FILE = 200_000
 _ONLY_NAMING = {"ls", "echo", "printf", "stat", "test", "du", "find", "file"}
@@ -24,15 +25,21 @@ _NO_CHECKPOINTS = "The run has no checkpoints, so what commands did to files, an
 
 
 class Patches:
-    """`make` fills in the patch `files`, the `paths` that they hold, and what the case `lacks`."""
+    """`make` fills in the patch `files`, the `paths` that they hold, and what the case `lacks`.
 
-    def __init__(self, project: Project, record: Record, include: Sequence[str], masked: Callable[[str], str]) -> None:
+    Its trees are the workspace's, in memory, with paths relative to the workspace.
+    """
+
+    def __init__(
+        self, project: Project, record: RecordedRun, include: Sequence[str], masked: Callable[[str], str]
+    ) -> None:
         self.project = project
         self.record = record
         self.masked = masked
         self.repository = Repository.at(project.root)
         self.prefix = os.path.relpath(project.base / record.prefix, project.root)
         self._included = matcher(include)
+        self._written: dict[str, bytes] = {}
         self.files: dict[str, bytes] = {}
         self.paths: set[str] = set()
         self.lacks: list[str] = []
@@ -42,95 +49,95 @@ class Patches:
         if not self.repository.folders:
             return ""
         then = f"--before={self.record.summary.started:%Y-%m-%dT%H:%M:%S%z}"
-        start = next(iter(self.record.commits), "") or self.repository.ask("rev-list", "-1", then, "HEAD")
+        start = next(iter(self.record.origins.commits), "") or self.repository.ask("rev-list", "-1", then, "HEAD")
         return self.repository.ask("merge-base", start or "HEAD", "HEAD")
 
-    def make(self, commit: str, deed: Deed | None) -> None:
-        with scratch_folder() as root:
-            checkout = Checkout(root, self.project)
-            if commit:
-                checkout.start_from(commit)
-            trees = [checkout.tree()]
-            for moment in [None, deed] if deed else [None]:
-                self._bring_to(root, moment)
-                trees.append(checkout.tree())
-            # With no context, a patch holds nothing but what changed.
-            options = ["--binary", "--unified=0", "--no-renames"]
-            for name, before, after in zip(["start.patch", "before.patch"], trees, trees[1:], strict=False):
-                if patch := checkout.git("diff", *options, before, after):
-                    self.files[name] = patch
-                    changed = checkout.git("diff", "--name-only", "-z", "--no-renames", before, after)
-                    self.paths.update(filter(None, as_text(changed).split("\0")))
+    def make(self, commit: str, made: RecordedCall | None) -> None:
+        tree = within(self._committed.listing(commit), self.prefix) if commit else {}
+        moments = {"start.patch": None, "before.patch": made} if made else {"start.patch": None}
+        for name, moment in moments.items():
+            before = dict(tree)
+            self._bring_to(tree, moment)
+            if changes := changes_between(self._from_the_root(before), self._from_the_root(tree)):
+                self.files[name] = patch(self, changes)
+                self.paths.update(change.path for change in changes)
+
+    def contents(self, entries: Sequence[Entry | None]) -> list[bytes]:
+        old = [entry for entry in entries if entry and entry.blob not in self._written]
+        read = dict(zip(old, self._committed.contents(old), strict=True)) if old else {}
+        return [self._written.get(entry.blob, read.get(entry, b"")) if entry else b"" for entry in entries]
+
+    @property
+    def _committed(self) -> Objects:
+        return Objects(self.repository.folders[-1], self.repository.program)
+
+    def _from_the_root(self, tree: Tree) -> Tree:
+        return {os.path.normpath(f"{self.prefix}/{name}"): entry for name, entry in tree.items()}
 
     def _note_lack(self, text: str) -> None:
         if text not in self.lacks:
             self.lacks.append(text)
 
-    def _bring_to(self, root: Path, deed: Deed | None) -> None:
-        """Make the scratch folder what the workspace was at the start, or just before a deed."""
-        workspace = root / self.prefix
+    def _bring_to(self, tree: Tree, made: RecordedCall | None) -> None:
+        """Make the tree what the workspace was at the start, or just before a call."""
         try:
-            entries = self._entries(deed)
+            then = self._checkpoint(made)
         except RunFailed:
-            entries = None
-        if entries is None:
+            then = None
+        if then is None:
             self._note_lack(_NO_CHECKPOINTS)
-            self._replay(workspace, deed)
-            return
-        present = {
-            os.path.relpath(f"{top}/{name}", workspace) for top, _, names in os.walk(workspace) for name in names
-        }
-        present = {name for name in present if ".git" not in Path(name).parts}
-        wanted = [name for name in self._belonging(entries, present) if _differs(workspace / name, entries[name])]
+            return self._replay_until(tree, made) if made else self._replay_start(tree)
+
+        wanted = {name: then[name] for name in self._belonging(then, set(tree))}
+        wanted = {name: entry for name, entry in wanted.items() if name not in tree or tree[name].blob != entry.blob}
         too_large = []
-        for name, data in zip(wanted, self.record.objects.contents([entries[name] for name in wanted]), strict=True):
+        for change, _, data in with_contents(changes_between({}, wanted), self.record.objects):
             if len(data) > LARGEST_FILE:
-                too_large.append(name)
+                too_large.append(change.path)
             else:
-                self._put(workspace, name, data, executable=bool(entries[name].mode & 0o100))
-        for name in present - entries.keys():
-            if (workspace / name).lstat().st_size <= LARGEST_FILE:
-                put(workspace, name, None)
+                self._put(tree, change.name, data, executable=bool(wanted[change.name].mode & 0o100))
+        gone = {name: entry for name, entry in tree.items() if name not in then}
+        for change, data, _ in with_contents(changes_between(gone, {}), self):
+            if len(data) <= LARGEST_FILE:
+                del tree[change.name]
         if too_large:
             self._note_lack(f"Changes to files of over {LARGEST_FILE:,} bytes are left out: {some(too_large)}.")
+        return None
 
-    def _put(self, workspace: Path, name: str, data: bytes, *, executable: bool = False) -> None:
+    def _put(self, tree: Tree, name: str, data: bytes, *, executable: bool = False) -> None:
         text = data.decode(errors="replace")
-        masked = data if b"\0" in data or (hidden := self.masked(text)) == text else hidden.encode()
-        put(workspace, name, masked, executable=executable)
+        if b"\0" not in data and (masked := self.masked(text)) != text:
+            data = masked.encode()
+        tree[name] = Entry(0o100755 if executable else 0o100644, blob_id(data))
+        self._written[tree[name].blob] = data
 
-    def _entries(self, deed: Deed | None) -> dict[str, Entry] | None:
+    def _checkpoint(self, made: RecordedCall | None) -> Tree | None:
         """The files at the first checkpoint after that moment; failing that, as the last one left them."""
         events = self.record.checkpoints
         taken = [event for event in events if isinstance(event, CheckpointTaken) and event.cause != "undo"]
+        if later := [event for event in taken if made is None or event.time >= made.time]:
+            return self.record.objects.listing(later[0].tree)
         if not taken:
             return None
-        later = [event for event in taken if deed is None or event.time >= deed.time]
-        entries = self.record.objects.listing((later or taken[-1:])[0].tree)
-        last = (
-            []
-            if later
-            else [event for event in events if isinstance(event, FilesChanged) and event.seq > taken[-1].seq]
-        )
-        for change in last[0].changes if last else ():
-            entries.pop(change.name, None)
-            entries |= {change.name: change.after} if change.after and change.after.blob else {}
-        return entries
+        tree = self.record.objects.listing(taken[-1].tree)
+        for event in [event for event in events if isinstance(event, FilesChanged) and event.seq > taken[-1].seq][:1]:
+            advance(tree, event.changes)
+        return {name: entry for name, entry in tree.items() if entry.blob}
 
     def _touched(self) -> set[str]:
         """What the run changed or read, less what git ignores: that is private unless the user includes it."""
-        names = {change.name for deed in self.record.deeds for change in deed.changes or ()}
-        for call in (deed.call for deed in self.record.deeds):
-            used = [words for words in commands(Effect(call.name, call.input).command) if words[0] not in _ONLY_NAMING]
-            words = [word for words in used for word in words]
-            named = [name for name in (call.input.get("path"), *words) if isinstance(name, str) and name]
+        names = {change.name for made in self.record.calls for change in made.changes or ()}
+        for made in self.record.calls:
+            used = [command for command in parse(made.effect.command).commands if command.program not in _ONLY_NAMING]
+            words = [word for command in used for word in command.words]
+            named = [name for name in (made.call.input.get("path"), *words) if isinstance(name, str) and name]
             names |= {os.path.relpath(self.record.workspace / name, self.record.workspace) for name in named}
         names |= {word.strip(".,;:!?'\"`()") for word in self.record.summary.task.split()}
         top = self.project.root / self.prefix
         ignored = [self.project.root / name for name in self.repository.ignored()]
         return {name for name in names if not inside(Path(os.path.normpath(top / name)), ignored)}
 
-    def _belonging(self, entries: dict[str, Entry], present: set[str]) -> list[str]:
+    def _belonging(self, entries: Tree, present: set[str]) -> list[str]:
         """Tracked files, and untracked ones only if the run touched them or the user asks for them."""
         staged = self.repository.tracks([self.project.root / self.prefix])
         known = present | self._touched() | {os.path.relpath(path, self.project.root / self.prefix) for path in staged}
@@ -140,32 +147,30 @@ class Patches:
             self._note_lack("Without git, the files that the run never touched are left out. --include adds some.")
         return kept
 
-    def _replay(self, workspace: Path, deed: Deed | None) -> None:
+    def _replay_start(self, tree: Tree) -> None:
         """With no checkpoints, the calls themselves are all there is to go on, and the files that they named."""
-        workspace.mkdir(parents=True, exist_ok=True)
-        if deed is None:
-            self._replay_start(workspace)
-        for earlier in self.record.deeds if deed else ():
-            if deed and earlier.step < deed.step and earlier.call.name != "run_bash":
-                input = map_strings(
-                    earlier.call.input, lambda text: text.replace(str(self.record.workspace), str(workspace))
-                )
-                for file in foreseen(earlier.call.name, input, workspace, workspace, reader(workspace)).files:
-                    if _may_share(file.path):
-                        self._put(workspace, file.path, (file.after or "").encode())
-
-    def _replay_start(self, workspace: Path) -> None:
-        written = {file.path: deed for deed, effect in reversed(list(self.record.effects())) for file in effect.files}
+        written = {file.path: made for made, effect in reversed(list(self.record.effects())) for file in effect.files}
         for name in filter(_may_share, self._touched()):
             source, first = self.project.root / self.prefix / name, written.get(self.record.path(name))
             if first and first.overwrote is not None:
-                self._put(workspace, name, first.overwrote.encode())
-            elif not (first or os.path.exists(workspace / name)) and _is_small_file(source):
-                self._put(workspace, name, source.read_bytes())
+                self._put(tree, name, first.overwrote.encode())
+            elif not (first or name in tree) and _is_small_file(source):
+                self._put(tree, name, source.read_bytes())
+
+    def _replay_until(self, tree: Tree, last: RecordedCall) -> None:
+        def read(path: str) -> str | None:
+            entry = tree.get(os.path.relpath(self.record.workspace / path, self.record.workspace))
+            return as_text(self.contents([entry])[0]) if entry else None
+
+        for made in self.record.calls:
+            if made.step < last.step and made.effect.edit:
+                for file in foreseen(made.effect, self.record.workspace, read).files:
+                    if _may_share(file.path):
+                        self._put(tree, file.path, (file.after or "").encode())
 
 
 def _may_share(name: str) -> bool:
-    """The harness's own files stay out too: a trial gets the project's present ones."""
+    """Whether a case may hold the file. Secrets stay out, and so does the harness: a trial gets today's."""
     parts = Path(name).parts
     own = {"..", "/", ".git", *(file.lower() for file in HARNESS_FILES)}
     return bool(parts) and not is_secret(parts[-1]) and not any(part.lower() in own for part in parts)
@@ -173,7 +178,3 @@ def _may_share(name: str) -> bool:
 
 def _is_small_file(path: Path) -> bool:
     return os.path.isfile(path) and path.resolve() == path and path.stat().st_size <= LARGEST_FILE
-
-
-def _differs(path: Path, entry: Entry) -> bool:
-    return not path.is_file() or blob_id(path.read_bytes()) != entry.blob

@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sprag.core import state
+from sprag.util.paths import private_folder, state_folder
+from sprag.util.text import short_hash
 
 if TYPE_CHECKING:
     from sprag.journal import SqliteJournal
@@ -17,15 +18,15 @@ def trial_journal() -> "SqliteJournal":
     """A journal of their own keeps trials out of `last`, backtests and the counts of firings."""
     from sprag.journal import SqliteJournal
 
-    return SqliteJournal(state.home() / "trials.db")
+    return SqliteJournal(state_folder() / "trials.db")
 
 
 def _path(project: Path, kind: str) -> Path:
-    return state.home() / "ratchet" / state.key(project) / f"{kind}.jsonl"
+    return state_folder() / "ratchet" / short_hash(project) / f"{kind}.jsonl"
 
 
 def remember(project: Path, kind: str, entry: dict[str, Any]) -> None:
-    state.private_folder(_path(project, kind).parent)
+    private_folder(_path(project, kind).parent)
     with _path(project, kind).open("a", encoding="utf-8") as file:
         # The newline comes first, so that a line torn by a crash can't spoil the next.
         file.write("\n" + json.dumps({"version": 1, "time": datetime.now(UTC).isoformat(), **entry}))

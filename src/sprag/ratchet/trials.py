@@ -9,24 +9,22 @@ from typing import Any
 
 from sprag import models
 from sprag.agent import Agent
-from sprag.core import state
-from sprag.core.errors import BudgetSpent, GaveUp, ModelError, NotAnAnswer, RunError, RunStopped, SpragError
+from sprag.checks.guard import Guard
+from sprag.checks.hook import Hook, HookEvent
+from sprag.core.errors import BudgetSpent, GaveUp, ModelError, NotAnAnswer, RunError, RunStopped
 from sprag.core.events import Event, GuardFired, GuardPassed, HookRan, ModelCalled, PrefixStarted, RunStarted
-from sprag.core.guard import Guard
-from sprag.core.hook import HookEvent
 from sprag.core.layer import Layer, NextModel
-from sprag.core.messages import Message, Reply, Request, Usage
-from sprag.core.paths import child
-from sprag.core.protocols import Journal, Model
+from sprag.core.messages import Message, Model, Reply, Request, Usage, characters
+from sprag.core.protocols import Journal
 from sprag.core.run import Run
-from sprag.core.sizes import characters
-from sprag.core.text import clip, map_strings
 from sprag.project import Options, Project, load_agent
 from sprag.project.loading import connect
-from sprag.project.probing import try_command
+from sprag.project.offline_hooks import run_hook
 from sprag.ratchet.cases import Case, Conversation, placed
-from sprag.ratchet.scratch import overlay
-from sprag.ratchet.stage import Hidden, Stage
+from sprag.ratchet.trial_copy import HiddenRules, TrialCopy
+from sprag.util.errors import SpragError
+from sprag.util.paths import child, remove_folder, run_folder
+from sprag.util.text import clip, map_strings
 
 NOBODY = "Nobody can answer here. Go on without it."
 _PROMPT_TOKENS, _TOKENS_A_STEP, _OUTPUT_TOKENS = 1500, 800, 400
@@ -48,16 +46,16 @@ def estimate(model: Model, trials: int, steps: int, messages: Sequence[Message] 
 
 
 @dataclass
-class Purse:
+class CostLimit:
     """One limit for all the trials of a command. `cost` is None once a price is unknown."""
 
-    limit: float
+    dollars: float
     spent: float = 0.0
     known: bool = True
 
     @property
-    def empty(self) -> bool:
-        return self.spent >= self.limit
+    def reached(self) -> bool:
+        return self.spent >= self.dollars
 
     @property
     def cost(self) -> float | None:
@@ -97,20 +95,20 @@ class _Halt(BudgetSpent):
 
 
 @dataclass(frozen=True, eq=False)
-class _Referee(Layer):
+class _TrialLimits(Layer):
     inherited = True
-    purse: Purse
+    limit: CostLimit
     trial: Trial
     until: str | None
 
     async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
-        if self.purse.empty:
+        if self.limit.reached:
             self.trial.void = "the cost limit was reached"
-        if self.purse.empty or self.trial.fired[self.until or ""]:
+        if self.limit.reached or self.trial.fired[self.until or ""]:
             raise _Halt("The trial is over.", self.trial.id)
         reply = await next(run, request)
-        self.purse.spent += reply.cost or 0
-        self.purse.known &= reply.cost is not None
+        self.limit.spent += reply.cost or 0
+        self.limit.known &= reply.cost is not None
         return reply
 
 
@@ -121,55 +119,55 @@ class Arm:
     model: Model
     without: Sequence[str] = ()
     watched: Sequence[Guard] = ()
-    hidden: Hidden = field(default_factory=Hidden)
+    hidden: HiddenRules = field(default_factory=HiddenRules)
     steps: int | None = None
-    make_agent: Callable[[Stage, Model, Journal, Layer], Agent] | None = None
+    make_agent: Callable[[TrialCopy, Model, Journal, Layer], Agent] | None = None
 
 
 @dataclass(frozen=True)
-class Runner:
+class TrialRunner:
     journal: Journal
-    purse: Purse
+    limit: CostLimit
 
-    async def run(self, case: Case, template: Stage, arm: Arm, *, fork: bool, until: str | None = None) -> Trial:
+    async def run(self, case: Case, template: TrialCopy, arm: Arm, *, fork: bool, until: str | None = None) -> Trial:
         """With `until`, the trial ends as soon as that rule's guard fires, and the case's check is not run."""
         trial = Trial(f"trial-{secrets.token_hex(6)}")
-        with template.copy() as stage:
-            agent = self._agent(stage, arm, _Referee(self.purse, trial, until))
+        with template.duplicate() as copy:
+            agent = self._agent(copy, arm, _TrialLimits(self.limit, trial, until))
             try:
-                await (self._fork if fork else self._from_start)(agent, case, stage, arm, trial)
+                await (self._fork if fork else self._from_start)(agent, case, copy, arm, trial)
                 trial.status = "completed"
             except RunError as error:
                 trial.status, trial.said = error.status, str(error)
                 _void_if_not_the_models_doing(trial, error)
             finally:
-                state.remove_folder(state.run_folder(trial.id))
+                remove_folder(run_folder(trial.id))
             if case.table.check and until is None and not trial.void:
-                await _check(case, stage, trial)
+                await _check(case, copy, trial)
         return trial
 
-    def _agent(self, stage: Stage, arm: Arm, referee: Layer) -> Agent:
+    def _agent(self, copy: TrialCopy, arm: Arm, limits: Layer) -> Agent:
         if arm.make_agent:
-            return arm.make_agent(stage, arm.model, self.journal, referee)
+            return arm.make_agent(copy, arm.model, self.journal, limits)
         options = Options(max_steps=arm.steps, without=arm.without)
         more: dict[str, Any] = {"journal": self.journal, "person": lambda asked: NOBODY}
         return load_agent(
-            stage.project, options, model=arm.model, watched=arm.watched, last=[referee], sandbox=stage.sandbox, **more
+            copy.project, options, model=arm.model, watched=arm.watched, last=[limits], sandbox=copy.sandbox, **more
         )
 
-    async def _from_start(self, agent: Agent, case: Case, stage: Stage, arm: Arm, trial: Trial) -> None:
-        task, *more = map_strings(placed([case.table.task, *case.table.then], stage.workspace), arm.hidden.scrub)
+    async def _from_start(self, agent: Agent, case: Case, copy: TrialCopy, arm: Arm, trial: Trial) -> None:
+        task, *more = map_strings(placed([case.table.task, *case.table.then], copy.workspace), arm.hidden.scrub)
         trial.said = str((await agent.run(task, id=trial.id, on_event=trial.note)).output)
         for message in more:
             trial.said = str((await agent.resume(trial.id, message.strip() or "Go on.", on_event=trial.note)).output)
 
-    async def _fork(self, agent: Agent, case: Case, stage: Stage, arm: Arm, trial: Trial) -> None:
-        conversation = case.part(Conversation, stage.workspace)
+    async def _fork(self, agent: Agent, case: Case, copy: TrialCopy, arm: Arm, trial: Trial) -> None:
+        conversation = case.part(Conversation, copy.workspace)
         assert conversation
         scrubbed = map_strings(conversation.model_dump(), lambda text: arm.hidden.scrub(text) or (text and "(nothing)"))
         with self.journal.claim(trial.id) as owner:
             run = Run(trial.id, self.journal, owner)
-            run.record(RunStarted(task=case.table.task, workspace=str(stage.workspace)))
+            run.record(RunStarted(task=case.table.task, workspace=str(copy.workspace)))
             # With no model named, the loop goes on to fix a prefix of its own over these messages.
             messages = tuple(Conversation.model_validate(scrubbed).messages)
             run.record(PrefixStarted(cause="fork", model="", system="", tools=(), messages=messages))
@@ -183,11 +181,13 @@ def _void_if_not_the_models_doing(trial: Trial, error: RunError) -> None:
         trial.void = trial.void or clip(str(error), 300)
 
 
-async def _check(case: Case, stage: Stage, trial: Trial) -> None:
-    """The files of `checks/` arrive only now, so that the agent can neither read nor change them."""
-    overlay(stage.workspace, child(case.folder, "checks"))
+async def _check(case: Case, copy: TrialCopy, trial: Trial) -> None:
+    """Run the case's check. The files of `checks/` arrive only now, out of the agent's reach."""
+    copy.files.overlay(copy.workspace, child(case.folder, "checks"))
     event = HookEvent("before_stop", trial.id, answer=trial.said if trial.status == "completed" else "")
-    output = await try_command(stage.project, case.table.check, event, stage.workspace, sandbox=stage.sandbox)
+    output = await run_hook(
+        copy.project, Hook("check", event.on, case.table.check), event, copy.workspace, copy.sandbox
+    )
     trial.checked = output.exit_code == 0
 
 

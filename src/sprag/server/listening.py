@@ -8,8 +8,8 @@ from contextlib import suppress
 import uvicorn
 from fastapi import FastAPI
 
-from sprag.core.errors import UsageError
 from sprag.server.service import Service
+from sprag.util.errors import UsageError
 
 
 def allow_many_runs() -> None:

@@ -6,12 +6,12 @@ from pathlib import Path
 from fastapi import APIRouter, HTTPException, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from sprag.server.serving import Serving
+from sprag.server.state import ServerState
 
 _STATIC = Path(__file__).with_name("static")
 
 
-def add(closed: APIRouter, without_token: APIRouter, unchecked: APIRouter, serving: Serving) -> None:
+def add(closed: APIRouter, without_token: APIRouter, unchecked: APIRouter, serving: ServerState) -> None:
     files = {path.name: path.read_bytes() for path in _STATIC.iterdir() if path.is_file()}
 
     @without_token.get("/", include_in_schema=False)
@@ -26,16 +26,16 @@ def add(closed: APIRouter, without_token: APIRouter, unchecked: APIRouter, servi
 
     @closed.get("/api/info")
     async def get_info() -> dict[str, str | bool]:
-        agent = serving.desk.agent
+        agent = serving.runs.agent
         return {"project": agent.project.name, "model": agent.setup.model.name, "can_learn": serving.is_the_projects}
 
     @closed.get("/metrics", response_class=Response)
     async def get_metrics() -> Response:
         """In Prometheus's text format."""
-        return Response(serving.metrics.text(len(serving.hub)), media_type=CONTENT_TYPE_LATEST)
+        return Response(serving.metrics.text(len(serving.runs.feed)), media_type=CONTENT_TYPE_LATEST)
 
     @unchecked.get("/healthz")
     async def get_health() -> dict[str, str]:
         """It needs no token, and answers to any Host, as probes require."""
-        serving.desk.journal.queued(serving.desk.queue)
+        serving.runs.journal.queued(serving.runs.name)
         return {"status": "ok"}

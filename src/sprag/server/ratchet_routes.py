@@ -10,17 +10,17 @@ from fastapi import APIRouter, Query
 
 from sprag.core.events import ModelCalled
 from sprag.project import Project
-from sprag.ratchet.deeds import Record
 from sprag.ratchet.drafting import draft
 from sprag.ratchet.learn import Learner, Proposal
-from sprag.ratchet.overview import firings, standings
-from sprag.server.serving import Serving
+from sprag.ratchet.overview import firings, rule_statuses
+from sprag.ratchet.recorded_run import RecordedRun
 from sprag.server.shapes import PROBLEMS, LessonRequest
-from sprag.workers.desk import Conflict
+from sprag.server.state import ServerState
+from sprag.util.errors import Conflict
 
 
-def add(router: APIRouter, serving: Serving) -> None:
-    agent, journal, saving = serving.desk.agent, serving.desk.journal, asyncio.Lock()
+def add(router: APIRouter, serving: ServerState) -> None:
+    agent, journal, saving = serving.runs.agent, serving.runs.journal, asyncio.Lock()
 
     def project() -> Project:
         return Project(agent.project, agent.workspace or agent.project)
@@ -31,7 +31,7 @@ def add(router: APIRouter, serving: Serving) -> None:
         run = serving.find(serving.find(id).id.partition("~")[0])
         if not serving.is_the_projects:
             raise Conflict("This server runs an agent of your own, which doesn't read the project's rules.")
-        learner = Learner(project(), await asyncio.to_thread(Record, journal, run, project().base))
+        learner = Learner(project(), await asyncio.to_thread(RecordedRun, journal, run, project().base))
         guard = body.model_dump(include={"files", "adds", "command", "protects"}, exclude_defaults=True)
         given = proposal = Proposal(body.id, body.rule, body.complaint, guard, body.step, body.block, body.allow)
         if not (body.id and body.rule):
@@ -61,7 +61,9 @@ def add(router: APIRouter, serving: Serving) -> None:
         """Each rule's standing, with its firings for each day (UTC)."""
         fired = firings(journal, project())
         by_day = {id: Counter(f"{firing.time:%Y-%m-%d}" for firing in found) for id, found in fired.items()}
-        return {"rules": [asdict(rule) | {"by_day": by_day.get(rule.id, {})} for rule in standings(journal, project())]}
+        return {
+            "rules": [asdict(rule) | {"by_day": by_day.get(rule.id, {})} for rule in rule_statuses(journal, project())]
+        }
 
     @router.get("/api/spending", responses=PROBLEMS)
     def get_spending(days: Annotated[int, Query(ge=1, le=366)] = 30) -> dict[str, Any]:

@@ -2,37 +2,36 @@
 
 import asyncio
 from dataclasses import asdict
+from itertools import islice
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import JSONResponse
 
-from sprag.carrying import Carried, contents_of, unapplied
-from sprag.core.events import FilesChanged, RunEnded
-from sprag.core.files import merged
+from sprag.checks.people import Questions
+from sprag.core.events import RunEnded
 from sprag.core.history import Summary
-from sprag.core.people import Questions
-from sprag.core.text import clip, some, valid
-from sprag.diffs import FileDiff, diffs
-from sprag.server.serving import Serving
 from sprag.server.shapes import PROBLEMS, Approval, Message, Number, RunPage, RunView, Status, Submission
-from sprag.server.streams import EventStream
-from sprag.undo import Ledger
-from sprag.workers import copies
-from sprag.workers.desk import Conflict
+from sprag.server.state import ServerState
+from sprag.server.streams import EventStream, frames
+from sprag.util.errors import Conflict
+from sprag.util.text import clip, some, valid
+from sprag.workers.working_copy import Application, apply_to_original
+from sprag.workspace.diffs import FileDiff
+from sprag.workspace.stored_tree import StoredTree, blobs_of, unapplied
 
 _MOST_DIFFS = 200
 _LONGEST_DIFF = 100_000
 
 
-def add(router: APIRouter, serving: Serving) -> None:
+def add(router: APIRouter, serving: ServerState) -> None:
     _add_reading(router, serving)
     _add_ordering(router, serving)
     _add_files(router, serving)
 
 
-def _add_reading(router: APIRouter, serving: Serving) -> None:
-    journal = serving.desk.journal
+def _add_reading(router: APIRouter, serving: ServerState) -> None:
+    journal = serving.runs.journal
 
     @router.get("/api/runs", responses=PROBLEMS)
     async def list_runs(
@@ -64,78 +63,71 @@ def _add_reading(router: APIRouter, serving: Serving) -> None:
     @router.get("/api/runs/{id}/events", response_class=EventStream, responses=PROBLEMS)
     async def follow_run(id: str, last_event_id: Annotated[Number, Header()] = 0, after: Number = 0) -> EventStream:
         """The journal's events, each with its number as its id, and live text. It ends when the run does."""
-        return EventStream(serving.hub.follow(serving.find(id).id, max(last_event_id, after)))
+        return EventStream(frames(serving.session(id).events(max(last_event_id, after))))
 
 
-def _detailed(serving: Serving, run: Summary) -> RunView:
-    journal = serving.desk.journal
+def _detailed(serving: ServerState, run: Summary) -> RunView:
+    journal = serving.runs.journal
     question = Questions.read(journal, run.id).pending if run.status == "waiting" else None
     output = list(journal.read(run.id, only=[RunEnded]))[-1].output if run.status == "completed" else None
-    in_a_copy = run.status not in ("running", "queued") and isinstance(contents_of(journal, run), Carried)
+    in_a_copy = run.status not in ("running", "queued") and isinstance(blobs_of(journal, run), StoredTree)
     return RunView.of(run, output=output, question=question, can_apply=in_a_copy and bool(unapplied(journal, run.id)))
 
 
-def _add_ordering(router: APIRouter, serving: Serving) -> None:
-    desk = serving.desk
-
+def _add_ordering(router: APIRouter, serving: ServerState) -> None:
     @router.post("/api/runs", status_code=201, responses={200: {"model": RunView}, **PROBLEMS})
     async def submit_run(
         body: Submission, response: Response, idempotency_key: Annotated[str, Header(max_length=255)] = ""
     ) -> RunView:
         """Queue a run. A repeated `Idempotency-Key` answers 200 with the same run; a full queue answers 429."""
-        run, is_new = await desk.submit(body.task, idempotency_key)
+        run, is_new = await serving.runs.submit(body.task, idempotency_key)
         response.status_code = 201 if is_new else 200
         return RunView.of(run)
 
     @router.post("/api/runs/{id}/messages", status_code=202, responses=PROBLEMS)
     async def send_message(id: str, body: Message) -> RunView:
         """Steer a run at its next step, answer its question, or continue one that has ended."""
-        await desk.message(serving.find(id), body.text)
+        await serving.session(id).send(body.text)
         return RunView.of(serving.find(id))
 
     @router.post("/api/runs/{id}/approvals", status_code=202, responses=PROBLEMS)
     async def give_approval(id: str, body: Approval) -> RunView:
         """Allow or refuse the call that the run waits on."""
-        await desk.approve(serving.find(id), body.approve, body.message, body.question)
+        await serving.session(id).answer(body.approve, body.message, body.question)
         return RunView.of(serving.find(id))
 
     @router.post("/api/runs/{id}/resume", status_code=202, responses=PROBLEMS)
     async def resume_run(id: str) -> RunView:
         """Go on with a run that failed or was cancelled, with no new message."""
-        await desk.resume(serving.find(id))
+        await serving.session(id).resume()
         return RunView.of(serving.find(id))
 
     @router.post("/api/runs/{id}/cancel", status_code=202, responses=PROBLEMS)
     async def cancel_run(id: str) -> RunView:
-        await desk.cancel(serving.find(id))
+        await serving.session(id).cancel()
         return RunView.of(serving.find(id))
 
 
-def _add_files(router: APIRouter, serving: Serving) -> None:
-    journal, applying = serving.desk.journal, asyncio.Lock()
+def _add_files(router: APIRouter, serving: ServerState) -> None:
+    journal, applying = serving.runs.journal, asyncio.Lock()
 
     @router.get("/api/runs/{id}/diff", responses=PROBLEMS)
-    def get_diff(id: str, event: Number | None = None) -> list[FileDiff]:
+    async def get_diff(id: str, event: Number | None = None) -> list[FileDiff]:
         """All that the run has changed, or what one `files_changed` event did. At most 200 files."""
-        run = serving.find(serving.find(id).id.partition("~")[0])
-        if event is None:
-            changes = merged(Ledger.read(journal, run.id).since(0))
-        else:
-            found = next(journal.read(run.id, after=event - 1), None)
-            changes = list(found.changes) if isinstance(found, FilesChanged) else []
-        files = diffs(contents_of(journal, run), [change for change in changes if not change.of_a_folder][:_MOST_DIFFS])
+        found = await serving.session(serving.find(id).id.partition("~")[0]).diff(event=event)
+        files = await asyncio.to_thread(lambda: list(islice(found, _MOST_DIFFS)))
         return [FileDiff(file.path, file.status, valid(clip(file.diff, _LONGEST_DIFF))) for file in files]
 
-    @router.post("/api/runs/{id}/apply", response_model=copies.Application, responses=PROBLEMS)
+    @router.post("/api/runs/{id}/apply", response_model=Application, responses=PROBLEMS)
     async def apply_changes(id: str) -> Any:
         """Make the run's changes in the project. If one of those files has changed meanwhile, answer 409."""
-        run, workspace = serving.find(id), serving.desk.agent.workspace
-        if workspace is None or not isinstance(contents_of(journal, run), Carried):
+        run, workspace = serving.find(id), serving.runs.agent.workspace
+        if workspace is None or not isinstance(blobs_of(journal, run), StoredTree):
             raise Conflict("This run didn't work in a copy, so there is nothing to apply.")
         if RunView.of(run).status in ("running", "queued"):
             raise Conflict("The run is still at work. Wait for it, or cancel it.")
-        async with applying, serving.desk.holding(id) as held:
-            outcome = await asyncio.to_thread(copies.apply, held, workspace)
+        async with applying, serving.session(id).claimed(run) as held:
+            outcome = await asyncio.to_thread(apply_to_original, held, workspace)
         if not outcome.conflicts:
             return outcome
         detail = f"Nothing was applied, because these files have changed in the project: {some(outcome.conflicts)}."

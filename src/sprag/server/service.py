@@ -11,19 +11,19 @@ from functools import cached_property
 from fastapi import APIRouter, FastAPI
 
 from sprag.agent import Agent
-from sprag.core import state
-from sprag.core.errors import UsageError
 from sprag.core.history import Summary
 from sprag.journal import SqlJournal, open_journal
+from sprag.journal.feed import Feed
 from sprag.project import Options
 from sprag.server import pages, ratchet_routes, run_routes
-from sprag.server.gate import MAX_BODY, Gate
+from sprag.server.access import MAX_BODY, AccessCheck
 from sprag.server.metrics import Metrics
-from sprag.server.serving import Serving
-from sprag.server.streams import Hub
-from sprag.workers.desk import Desk, Dispatcher
+from sprag.server.state import ServerState
+from sprag.util.errors import UsageError
+from sprag.util.text import short_hash
 from sprag.workers.local import LocalDispatcher
-from sprag.workers.sources import Source
+from sprag.workers.queue import Dispatcher, RunQueue
+from sprag.workers.sources import AgentSource
 from sprag.workers.worker import Worker, default_concurrency
 
 SWEEP_EVERY = 10
@@ -51,10 +51,10 @@ class Service:
         if not isinstance(journal, SqlJournal):
             raise UsageError("A server needs a SQLite or PostgreSQL journal.")
         self.token = token or os.environ.get("SPRAG_TOKEN") or secrets.token_urlsafe(24)
-        self.gate = Gate(self.token, hosts)
-        source = Source(journal, agent, options or Options())
+        self.access = AccessCheck(self.token, hosts)
+        source = AgentSource(journal, agent, options or Options())
         first = source()
-        queue = queue or ("sprag" if temporal else state.key(f"{first.project} {first.setup.name} {bool(agent)}"))
+        queue = queue or ("sprag" if temporal else short_hash(f"{first.project} {first.setup.name} {bool(agent)}"))
         metrics = Metrics(journal, queue)
         dispatcher: Dispatcher
         if temporal:
@@ -72,23 +72,23 @@ class Service:
                 else source.obstacle(run)
             )
 
-        desk = Desk(journal, first, queue, dispatcher, max_queue, obstacle)
-        self.serving = Serving(desk, Hub(journal), metrics, is_the_projects=agent is None)
+        runs = RunQueue(journal, first, queue, dispatcher, max_queue, obstacle, Feed(journal))
+        self.serving = ServerState(runs, metrics, is_the_projects=agent is None)
 
     async def submit(self, task: str, *, key: str | None = None) -> Summary:
         """Queue a run. The same `key` gives the same run."""
-        return (await self.serving.desk.submit(task, key))[0]
+        return (await self.serving.runs.submit(task, key))[0]
 
     def summary(self, run_id: str) -> Summary | None:
-        return self.serving.desk.journal.summary(run_id)
+        return self.serving.runs.journal.summary(run_id)
 
     async def send(self, run_id: str, message: str) -> None:
         """Steer a run, answer its question, or continue it."""
-        await self.serving.desk.message(self.serving.find(run_id), message)
+        await self.serving.session(run_id).send(message)
 
     def closed_router(self, *, token: bool = True, max_body: int = MAX_BODY) -> APIRouter:
         """An empty router whose routes get the same checks of token, Host and Origin, for routes of your own."""
-        return self.gate.router(token=token, max_body=max_body)
+        return self.access.router(token=token, max_body=max_body)
 
     @cached_property
     def router(self) -> APIRouter:
@@ -116,14 +116,14 @@ class Service:
 
     def end_streams(self) -> None:
         """A web server waits for open responses before it shuts down, so call this first."""
-        self.serving.hub.close()
+        self.serving.runs.feed.close()
 
     @asynccontextmanager
     async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
-        desk = self.serving.desk
-        self.serving.hub.open()
-        await desk.dispatcher.start()
-        await desk.sweep()
+        runs = self.serving.runs
+        self.serving.runs.feed.open()
+        await runs.dispatcher.start()
+        await runs.sweep()
         sweeping = asyncio.create_task(self._sweep())
         try:
             yield
@@ -132,12 +132,12 @@ class Service:
             with suppress(asyncio.CancelledError):
                 await sweeping
             self.end_streams()
-            await desk.dispatcher.stop()
+            await runs.dispatcher.stop()
 
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(SWEEP_EVERY)
             try:
-                await self.serving.desk.sweep()
+                await self.serving.runs.sweep()
             except Exception:
                 logging.getLogger("sprag").exception("The queue could not be swept.")

@@ -3,19 +3,19 @@
 import asyncio
 import difflib
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
-from sprag.core.edits import in_style_of, replace_text
-from sprag.core.errors import ToolError
-from sprag.core.masking import MASK
 from sprag.core.messages import Call, ToolResult
-from sprag.core.run import Run
-from sprag.core.sizes import SMALL_RESULT, room_for_a_result
-from sprag.core.text import counted
-from sprag.core.tool import tool
+from sprag.core.run import SMALL_RESULT, Run
+from sprag.core.tool import Tool, tool
+from sprag.tools.effects import EDIT, WRITE, of_edit, of_write
+from sprag.util.edits import in_style_of, replace_text
+from sprag.util.errors import ToolError
+from sprag.util.text import MASK, counted
 
 LONGEST_LINE = 4_000
 LARGEST_EDIT = 50_000_000
@@ -32,7 +32,7 @@ async def read_file(run: Run, path: str, offset: Annotated[int, Field(ge=0)] = 1
         limit: How many lines.
     """
     real = _existing(run.files.locate(path), path)
-    room = await room_for_a_result(run) if real.stat().st_size > SMALL_RESULT else SMALL_RESULT
+    room = await run.room_for_a_result() if real.stat().st_size > SMALL_RESULT else SMALL_RESULT
     return await asyncio.to_thread(_page, run, real, path, offset, limit, room - 100)
 
 
@@ -61,8 +61,7 @@ def _page(run: Run, real: Path, path: str, offset: int, limit: int, room: int) -
     return "".join(lines) if "".join(lines).strip() else f"({path} is {'blank there' if number else 'empty'}.)"
 
 
-@tool
-def write_file(run: Run, call: Call, path: str, content: str) -> ToolResult:
+def _write_file(run: Run, call: Call, path: str, content: str) -> ToolResult:
     """Create a new file and its folders, or overwrite all of a file."""
     real = run.files.locate(path, write=True, approved=call.approved)
     before = _text(real, path) if real.is_file() else None
@@ -71,8 +70,7 @@ def write_file(run: Run, call: Call, path: str, content: str) -> ToolResult:
     return ToolResult(f"{done} {path} ({counted(len(content.splitlines()), 'line')}).", changed=_changed(run, real))
 
 
-@tool
-def edit_file(run: Run, call: Call, path: str, old: str, new: str, replace_all: bool = False) -> ToolResult:
+def _edit_file(run: Run, call: Call, path: str, old: str, new: str, replace_all: bool = False) -> ToolResult:
     """Replace exact text in a file. `old` must occur once, unless `replace_all` is true."""
     real = _existing(run.files.locate(path, write=True, approved=call.approved), path)
     before = _text(real, path)
@@ -81,6 +79,10 @@ def edit_file(run: Run, call: Call, path: str, old: str, new: str, replace_all: 
     after, lines = replace_text(before, old, new, everywhere=replace_all)
     _save(run, call, path, before, after)
     return ToolResult(f"Edited {path} at {lines}.", changed=_changed(run, real))
+
+
+write_file = replace(Tool.from_function(_write_file, name=WRITE), describe=of_write)
+edit_file = replace(Tool.from_function(_edit_file, name=EDIT), describe=of_edit)
 
 
 def _existing(real: Path, path: str) -> Path:

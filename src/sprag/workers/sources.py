@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sprag.agent import Agent
-from sprag.core.errors import UsageError
 from sprag.core.events import RunStarted
 from sprag.core.history import Summary
 from sprag.journal import SqlJournal
-from sprag.project import Options, Project, Stored
+from sprag.project import Options, Project, RunSettings
+from sprag.util.errors import UsageError
 
 
 def import_agent(name: str) -> Agent:
@@ -28,7 +28,7 @@ def import_agent(name: str) -> Agent:
 
 
 @dataclass(frozen=True)
-class Source:
+class AgentSource:
     """The project's agent is loaded afresh for each run, so that a new rule applies at once."""
 
     journal: SqlJournal
@@ -36,10 +36,10 @@ class Source:
     options: Options = field(default_factory=Options)
 
     def __call__(self) -> Agent:
-        return self.given or Stored(Project.find(), self.options).agent(journal=self.journal)
+        return self.given or RunSettings(Project.find(), self.options).agent(journal=self.journal)
 
     def for_run(self, run: Summary) -> Agent:
-        return Stored.of(self.journal, run).agent(journal=self.journal) if self._from_the_terminal(run) else self()
+        return RunSettings.of(self.journal, run).agent(journal=self.journal) if self._from_the_terminal(run) else self()
 
     def _from_the_terminal(self, run: Summary) -> bool:
         return any(event.settings for event in self.journal.read(run.id, only=[RunStarted]))
@@ -48,7 +48,7 @@ class Source:
         """Why a run that this server didn't start can't be continued by it."""
         if not self._from_the_terminal(run):
             return f"Another program started the run {run.id}. Continue it from there."
-        options = Stored.of(self.journal, run).options
+        options = RunSettings.of(self.journal, run).options
         if options.without or options.branch:
             return f"The run {run.id} was started with --without or --branch. Continue it with `sprag resume`."
         return None

@@ -14,7 +14,8 @@ from temporalio.service import RPCError
 from temporalio.worker import UnsandboxedWorkflowRunner
 from temporalio.worker import Worker as TemporalWorker
 
-from sprag.core.errors import RunBusy, UsageError
+from sprag.core.errors import RunBusy
+from sprag.util.errors import UsageError
 from sprag.workers.worker import Worker
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=10)

@@ -3,19 +3,17 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 from sprag.agent import Agent
-from sprag.core.errors import RunBusy, RunError, RunPaused
+from sprag.core.errors import RunBusy, RunError
 from sprag.core.events import Event, RunEnded, RunResumed, TextDelta, WorkspaceShipped
-from sprag.core.history import Summary, View
-from sprag.core.layer import Layer, NextModel, NextRun, NextTool, Setup
-from sprag.core.messages import Call, Reply, Request, ToolResult
+from sprag.core.history import Summary
 from sprag.core.run import Run
-from sprag.core.runner import carry_out
 from sprag.journal import SqlJournal
-from sprag.workers.copies import fetch_outputs, working_copy
+from sprag.layers.inbox import Inbox, deliver
+from sprag.session import CANCELLED
+from sprag.workers.working_copy import fetch_outputs, working_copy
 
 GRACE = 10
 _LOOK_EVERY = 5
@@ -24,52 +22,6 @@ _LOOK_EVERY = 5
 def default_concurrency(agent: Agent) -> int:
     """Runs with a workspace start processes. Others mostly wait for their model."""
     return 32 if agent.workspace else 1000
-
-
-class _Taken(View):
-    sees = (RunResumed,)
-
-    def __init__(self) -> None:
-        self.orders: set[str | None] = set()
-
-    def apply(self, event: Event) -> None:
-        if isinstance(event, RunResumed):
-            self.orders.add(event.order)
-
-
-def deliver(journal: SqlJournal, run: Run) -> bool:
-    """Move the messages that were left for a run into its conversation, each once."""
-    messages = [] if run.parent else [order for order in journal.orders(run.id) if order.message]
-    for order in messages:
-        if order.id not in run.view(_Taken).orders:
-            run.record(RunResumed(message=order.message, order=order.id))
-        journal.drop(run.id, order)
-    return bool(messages)
-
-
-@dataclass(frozen=True, eq=False)
-class _Inbox(Layer):
-    """Between steps, it gives the model the messages that have come, and stops if the process is stopping."""
-
-    inherited = True
-    journal: SqlJournal
-
-    async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
-        while True:
-            output = await next(run, setup)
-            if not deliver(self.journal, run):
-                return output
-
-    async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
-        if run.top.pausing:
-            raise RunPaused
-        deliver(self.journal, run)
-        return await next(run, request)
-
-    async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
-        if run.top.pausing:
-            raise RunPaused
-        return await next(run, call)
 
 
 @dataclass
@@ -81,7 +33,7 @@ class Worker:
     on_event: Callable[[Event], None] = lambda event: None
     stopping: bool = False
     _at_work: dict[str, tuple[Run, asyncio.Task[None]]] = field(default_factory=dict)
-    _unwatch: Callable[[], None] = lambda: None
+    _stop_listening: Callable[[], None] = lambda: None
 
     def start(self) -> None:
         loop, self.stopping = asyncio.get_running_loop(), False
@@ -90,7 +42,7 @@ class Worker:
             if name.startswith("!"):
                 loop.call_soon_threadsafe(self._cancel_if_ordered, name[1:])
 
-        self._unwatch = self.journal.watch(hear)
+        self._stop_listening = self.journal.listen(hear)
 
     def _cancel_if_ordered(self, run_id: str) -> None:
         if run_id in self._at_work and any(order.message is None for order in self.journal.orders(run_id)):
@@ -107,7 +59,7 @@ class Worker:
             with self.journal.claim(run_id, force=force) as owner:
                 run, force = Run(run_id, self.journal, owner, self._listen), False
                 if run.summary.status in ("queued", "running") or self.journal.orders(run_id):
-                    await self._attend(run)
+                    await self._supervise(run)
 
     def _has_work(self, run_id: str) -> bool:
         found = self.journal.summary(run_id)
@@ -121,9 +73,9 @@ class Worker:
         else:
             self.on_event(event)
 
-    async def _attend(self, run: Run) -> None:
+    async def _supervise(self, run: Run) -> None:
         if not any(order.message is None for order in self.journal.orders(run.id)):
-            self._at_work[run.id] = (run, task := asyncio.create_task(self._carry_out(run)))
+            self._at_work[run.id] = (run, task := asyncio.create_task(self._execute(run)))
             try:
                 while not (await asyncio.wait([task], timeout=_LOOK_EVERY))[0]:
                     self._cancel_if_ordered(run.id)
@@ -137,11 +89,11 @@ class Worker:
         if cancels := [order for order in self.journal.orders(run.id) if order.message is None]:
             unfinished = run.summary.status in ("queued", "running", "waiting", "cancelled")
             if unfinished and (deliver(self.journal, run) or run.summary.status != "cancelled"):
-                run.record(RunEnded(status="cancelled", reason="The run was cancelled."))
+                run.record(CANCELLED)
             for order in cancels:
                 self.journal.drop(run.id, order)
 
-    async def _carry_out(self, run: Run) -> None:
+    async def _execute(self, run: Run) -> None:
         try:
             deliver(self.journal, run)
             fetch_outputs(run)
@@ -149,9 +101,8 @@ class Worker:
                 agent = self.agent_for(run.summary)
                 if agent.workspace and any(self.journal.read(run.id, only=[WorkspaceShipped])):
                     agent = await held.enter_async_context(working_copy(run, agent))
-                held.enter_context(agent.equipping(run))
-                setup = agent.setup_under(None)
-                await carry_out(run, replace(setup, layers=(_Inbox(self.journal), *setup.layers)), RunResumed())
+                held.enter_context(agent.attached(run))
+                await agent.work_on(run, RunResumed(), Inbox(self.journal))
         except Exception as error:
             # The runner has recorded its own endings. What is left went wrong before it began, or took the run away.
             if not (isinstance(error, RunError) and error.run_id) or isinstance(error, RunBusy):
@@ -172,4 +123,4 @@ class Worker:
         if self._at_work:
             await asyncio.wait([task for _, task in self._at_work.values()], timeout=GRACE)
         await self._interrupt(list(self._at_work))
-        self._unwatch()
+        self._stop_listening()

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from sprag.util.git import Repository
+from sprag.util.programs import search_path
 from sprag.workspace.boundary import SECRET_GLOBS
-from sprag.workspace.repository import Repository
-from sprag.workspace.toolchains import search_path
 
 _PASSED = (
     "LANG LANGUAGE LC_ALL LC_CTYPE TZ USER LOGNAME VIRTUAL_ENV CONDA_PREFIX PYENV_ROOT PYENV_VERSION JAVA_HOME GOROOT "
@@ -48,7 +48,7 @@ def environment(project: Path, home: Path, temporary: Path, caches: Path, passed
     }
 
 
-def furnish_home(home: Path, repository: Repository) -> None:
+def write_git_settings(home: Path, repository: Repository) -> None:
     """Give git the user's name and ignore rules, but none of their credentials. Secret files are never staged."""
     folder = home / ".config" / "git"
     folder.mkdir(parents=True)

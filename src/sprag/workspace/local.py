@@ -1,9 +1,12 @@
-"""A workspace on this machine, for the length of one run."""
+"""A workspace on this machine, for the length of one run: its files, and its commands under a supervisor."""
 
+import asyncio
 import io
 import os
 import secrets
 import shutil
+import socket
+import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -14,22 +17,20 @@ from typing import IO
 
 from dotenv.parser import parse_stream
 
-from sprag.core import state
-from sprag.core.errors import ToolError
-from sprag.core.masking import passwords_in
-from sprag.core.paths import inside
-from sprag.core.processes import script
 from sprag.core.protocols import Output
+from sprag.util.errors import ToolError, UsageError
+from sprag.util.paths import inside, private_folder, remove_folder, run_folder, state_folder, workspace_state
+from sprag.util.programs import SUPERVISOR, script, trusted_program
+from sprag.util.text import passwords_in, short_hash
 from sprag.workspace import protect
-from sprag.workspace.boundary import Boundary, Policy, Sandbox, check_workspace
+from sprag.workspace.boundary import Boundary, Policy, Sandbox, check_workspace, explain_denials
 from sprag.workspace.checkpoints import CheckpointStore
-from sprag.workspace.denials import explain_denials
-from sprag.workspace.environment import environment, furnish_home
+from sprag.workspace.environment import environment, write_git_settings
 from sprag.workspace.sandbox import Tier, choose_tier
-from sprag.workspace.shell import supervised
-from sprag.workspace.slips import explain_slips
-from sprag.workspace.toolchains import trusted_program
 
+KEPT_OUTPUT = 8_000_000
+MAX_OUTPUT = 256_000_000
+_STOP, _DISMISS = b"s", b"d"
 _PUT_BACK = script(Path(protect.__file__))
 # The command arrives on a descriptor: an argument has a size limit, and `pkill -f` would match it.
 _READ_AND_RUN = 'IFS= read -r -d "" -u {0} SPRAG_COMMAND; exec {0}<&-; eval "$SPRAG_COMMAND"'
@@ -38,17 +39,17 @@ _READ_AND_RUN = 'IFS= read -r -d "" -u {0} SPRAG_COMMAND; exec {0}<&-; eval "$SP
 @contextmanager
 def open_workspace(root: Path, project: Path, sandbox: Sandbox, run_id: str) -> Iterator["LocalWorkspace"]:
     check_workspace(root)
-    scratch = state.private_folder(state.home() / "scratch") / state.key(run_id)
-    state.remove_folder(scratch)
+    scratch = private_folder(state_folder() / "scratch") / short_hash(run_id)
+    remove_folder(scratch)
     try:
         workspace = LocalWorkspace(root, project, sandbox, run_id, scratch)
         with closing(workspace.checkpoints):
             yield workspace
     finally:
-        state.remove_folder(scratch)
+        remove_folder(scratch)
         with suppress(OSError):
-            (state.run_folder(run_id) / "outputs").rmdir()
-            state.run_folder(run_id).rmdir()
+            (run_folder(run_id) / "outputs").rmdir()
+            run_folder(run_id).rmdir()
 
 
 class LocalWorkspace:
@@ -57,18 +58,23 @@ class LocalWorkspace:
         self.project = project
         self.network = sandbox.network
         self.sandbox = sandbox
-        kept = state.run_folder(run_id)
-        self.outputs = state.private_folder(kept / "outputs")
+        kept = run_folder(run_id)
+        self.outputs = private_folder(kept / "outputs")
         self._displaced = kept / "displaced"
-        self._home = state.private_folder(scratch / "home")
-        self._temporary = state.private_folder(scratch / "tmp")
-        self._protected = state.private_folder(scratch / "protected")
-        self._caches = state.private_folder(state.home() / "workspaces" / state.key(root) / "caches")
+        self._home = private_folder(scratch / "home")
+        self._temporary = private_folder(scratch / "tmp")
+        self._protected = private_folder(scratch / "protected")
+        self._caches = private_folder(workspace_state(root) / "caches")
         self.boundary = Boundary(root, project, sandbox, [self._home, self._temporary, self._caches], self.outputs)
-        self.checkpoints = CheckpointStore(root, run_id, self.boundary.repository, self.boundary.notice)
+        self.checkpoints = CheckpointStore(root, run_id, self.boundary.repository, self.boundary.note_changes)
         self._secrets: dict[str, str] = {}
         self._secrets_read: set[tuple[Path, int]] = set()
         self.secrets()
+
+    def prepare(self) -> None:
+        """Choose the sandbox and set up its environment ahead of the first command, which reports any failure."""
+        with suppress(UsageError):
+            self.tier, self._bash, self._environment  # noqa: B018
 
     @cached_property
     def tier(self) -> Tier:
@@ -80,7 +86,7 @@ class LocalWorkspace:
 
     @cached_property
     def _environment(self) -> dict[str, str]:
-        furnish_home(self._home, self.boundary.repository)
+        write_git_settings(self._home, self.boundary.repository)
         return environment(self.project, self._home, self._temporary, self._caches, self.sandbox.env)
 
     def protect(self, path: Path, reason: str) -> None:
@@ -148,24 +154,35 @@ class LocalWorkspace:
         # Read-only commands run side by side, and have nothing to put back.
         manifest = self._protected / ("nothing.json" if read_only else "manifest.json")
         protect.remember(manifest, self.tier.cannot_protect(policy), list(policy.writable), self._displaced)
-        with ExitStack() as files:
-            source = files.enter_context(self._holding(command)).fileno()
+        if_orphaned = [*_PUT_BACK, str(manifest)]
+
+        ours, theirs = socket.socketpair()
+        with ours, ExitStack() as held:
+            source = held.enter_context(self._holding(command)).fileno()
             argv = [self._bash, "-c", _READ_AND_RUN.format(source), "bash", *args]
-            launch = files.enter_context(self.tier.wrap(argv, policy))
-            async with supervised(
-                replace(launch, descriptors=[*launch.descriptors, source]),
-                policy.folder,
-                {**self._environment, **(env or {})},
-                stdin=files.enter_context(self._holding(stdin)) if stdin else None,
-                if_orphaned=[*_PUT_BACK, str(manifest)],
-                errors_apart=errors_apart,
-            ) as running:
-                try:
-                    output = await running.finish(timeout)
-                finally:
-                    undone = protect.put_back(manifest)
-        slips = explain_slips(output, command, policy.folder)
-        notes = [*output.notes, *(slips or explain_denials(output, self.tier, policy, self.root, self._home))]
+            launch = held.enter_context(self.tier.wrap(argv, policy))
+            with theirs:
+                process = await asyncio.create_subprocess_exec(
+                    *[*SUPERVISOR, str(theirs.fileno()), str(len(if_orphaned)), *if_orphaned, *launch.argv],
+                    cwd=policy.folder,
+                    env={**self._environment, **(env or {})},
+                    stdin=held.enter_context(self._holding(stdin)) if stdin else subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE if errors_apart else subprocess.STDOUT,
+                    pass_fds=[theirs.fileno(), source, *launch.descriptors],
+                    start_new_session=True,
+                )
+            ours.setblocking(False)
+            try:
+                output = await _finish(process, ours, timeout)
+            finally:
+                undone = protect.put_back(manifest)
+                _tell_supervisor(ours, _STOP + _DISMISS)
+                await process.communicate()
+
+        notes = list(output.notes)
+        if self.tier.name != "off":
+            notes += explain_denials(output, policy, self.root, self._home, has_loopback=self.tier.has_loopback)
         if undone:
             names = ", ".join(os.path.relpath(path, self.root) for path in undone)
             notes.append(f"The sandbox put back {names}: read-only to you. The changed copy is in {self._displaced}.")
@@ -190,3 +207,50 @@ class LocalWorkspace:
             file.write(text.encode(errors="replace"))
             file.seek(0)
             yield file
+
+
+class _Capture:
+    """The head and the tail of a stream of any length."""
+
+    def __init__(self) -> None:
+        self.head = bytearray()
+        self.tail = bytearray()
+        self.size = 0
+
+    async def read(self, stream: asyncio.StreamReader) -> None:
+        while self.size < MAX_OUTPUT and (chunk := await stream.read(1 << 20)):
+            self.size += len(chunk)
+            (self.head if len(self.head) < KEPT_OUTPUT // 2 else self.tail).extend(chunk)
+            del self.tail[: -KEPT_OUTPUT // 2]
+
+    def text(self) -> str:
+        lost = self.size - len(self.head) - len(self.tail)
+        gap = f"\n[... {lost:,} bytes left out ...]\n".encode() if lost else b""
+        return (self.head + gap + self.tail).decode(errors="replace")
+
+
+async def _finish(process: asyncio.subprocess.Process, line: socket.socket, timeout: float) -> Output:
+    """Wait for the shell to exit. However this ends, none of the command's processes is left."""
+    out, errors = _Capture(), _Capture()
+    pipes = ((out, process.stdout), (errors, process.stderr))
+    reading = [asyncio.create_task(capture.read(pipe)) for capture, pipe in pipes if pipe]
+    try:
+        done, _ = await asyncio.wait(reading, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        _tell_supervisor(line, _STOP)
+        status = await asyncio.get_running_loop().sock_recv(line, 16)
+        await asyncio.wait(reading, timeout=1)
+        for task in reading:
+            task.cancel()
+        await asyncio.wait(reading)
+    if done and max(out.size, errors.size) < MAX_OUTPUT:
+        return Output(int(status) if status else 137, out.text(), (), errors.text())
+    why = (
+        f"was ended for printing over {MAX_OUTPUT:,} bytes" if done else f"timed out after {timeout:g} s and was ended"
+    )
+    return Output(None, out.text(), (f"The command {why}.",), errors.text())
+
+
+def _tell_supervisor(line: socket.socket, word: bytes) -> None:
+    with suppress(OSError):
+        line.send(word)

@@ -1,13 +1,11 @@
 """Which folders outside the workspace a command may read, so that the user's own tools work."""
 
 import os
-import shutil
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from sprag.core.paths import inside
-from sprag.core.processes import PYTHON
+from sprag.util.paths import inside
+from sprag.util.programs import PYTHON, search_path
 
 _SYSTEM = (
     "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /sys /nix /snap /var/lib/dpkg /var/cache/fontconfig "
@@ -34,22 +32,6 @@ def system_folders() -> list[Path]:
 
 def system_secrets() -> list[Path]:
     return [path for path in map(Path, _SYSTEM_SECRETS.split()) if os.path.exists(path)]
-
-
-def search_path(project: Path) -> list[Path]:
-    """The user's PATH, without Sprag's own virtualenv unless they activated it or it is the project's."""
-    own, active = Path(sys.prefix).resolve(), os.environ.get("VIRTUAL_ENV")
-    users = sys.prefix == sys.base_prefix or own.is_relative_to(project) or (active and Path(active).resolve() == own)
-    folders = [Path(entry) for entry in os.environ.get("PATH", os.defpath).split(os.pathsep) if os.path.isabs(entry)]
-    if active:
-        folders.insert(0, Path(active) / "bin")
-    return [folder for folder in dict.fromkeys(folders) if users or folder.resolve() != own / "bin"]
-
-
-def trusted_program(name: str, workspace: Path) -> str | None:
-    """A program to run outside the sandbox. The agent could plant one in the workspace's own part of PATH."""
-    folders = [folder for folder in search_path(workspace) if not folder.resolve().is_relative_to(workspace)]
-    return shutil.which(name, path=os.pathsep.join(map(str, folders)))
 
 
 def toolchain_folders(project: Path, workspace: Path) -> list[Path]:

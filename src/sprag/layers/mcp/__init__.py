@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from sprag.core import state
-from sprag.core.errors import UsageError
-from sprag.core.hook import protect_scripts
-from sprag.core.layer import Layer, NextRun, Setup
-from sprag.core.run import Run
+from sprag.checks.hook import protect_scripts
+from sprag.core.layer import Layer, NextRun
+from sprag.core.run import Run, Setup
 from sprag.core.tool import Tool
 from sprag.layers.mcp.connection import Connection
 from sprag.layers.mcp.server import McpServer
+from sprag.util.errors import UsageError
+from sprag.util.text import short_hash
 
 __all__ = ["Mcp", "McpServer"]
 
@@ -37,7 +37,7 @@ class Mcp(Layer):
         connections = [Connection(server) for server in sorted(self.servers, key=lambda server: server.name)]
         async with AsyncExitStack() as held:
             for connection in connections:
-                _guard(run, connection.server)
+                _protect(run, connection.server)
                 held.push_async_callback(connection.close)
             for problem in await asyncio.gather(*(connection.open() for connection in connections)):
                 if problem:
@@ -45,7 +45,7 @@ class Mcp(Layer):
             return await next(run, setup.adding(tools=list(_tools(run, connections))))
 
 
-def _guard(run: Run, server: McpServer) -> None:
+def _protect(run: Run, server: McpServer) -> None:
     given = {**server.env, **server.headers}
     run.secrets.add_named(given)
     run.secrets.add(value for value in given.values() if _OPAQUE.fullmatch(value))
@@ -60,7 +60,7 @@ def _tools(run: Run, connections: Sequence[Connection]) -> Iterator[Tool]:
     for (server, original), (connection, offered) in sorted(listed.items()):
         name = _legal(full := f"mcp__{server}__{original}")
         if len(name) > _LONGEST_NAME or (plain.count(name) > 1 and (name != full or "__" in server)):
-            name = f"{name[: _LONGEST_NAME - 7]}_{state.key(repr((server, original)))[:6]}"
+            name = f"{name[: _LONGEST_NAME - 7]}_{short_hash(repr((server, original)))[:6]}"
         hints = offered.annotations
         try:
             description = (offered.description or "").strip()[:4000] or f"The tool {original} of {server}."

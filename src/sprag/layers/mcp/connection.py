@@ -9,10 +9,10 @@ import threading
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any
 
-from sprag.core.errors import ToolError, UsageError
 from sprag.core.messages import ToolResult
-from sprag.core.processes import SUPERVISOR
 from sprag.layers.mcp.server import McpServer
+from sprag.util.errors import ToolError, UsageError
+from sprag.util.programs import SUPERVISOR
 
 if TYPE_CHECKING:
     from mcp import Client

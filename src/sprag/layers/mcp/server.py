@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sprag.core.errors import UsageError
-from sprag.core.scripts import scripts
+from sprag.shell.scripts import scripts
+from sprag.util.errors import UsageError
 
 _SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
 

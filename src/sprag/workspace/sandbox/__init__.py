@@ -6,12 +6,12 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from sprag.core.errors import UsageError
+from sprag.util.errors import UsageError
+from sprag.util.programs import trusted_program
 from sprag.workspace import toolchains
 from sprag.workspace.boundary import Policy, TierName
-from sprag.workspace.sandbox.bubblewrap import Bubblewrap
-from sprag.workspace.sandbox.landlock import Landlock
 from sprag.workspace.sandbox.launch import Tier
+from sprag.workspace.sandbox.linux import Bubblewrap, Landlock
 from sprag.workspace.sandbox.seatbelt import Seatbelt
 
 __all__ = ["Tier", "choose_tier", "trial"]
@@ -25,7 +25,7 @@ def choose_tier(wanted: TierName, workspace: Path) -> Tier:
     automatic = ["sandbox-exec"] if sys.platform == "darwin" else ["bubblewrap", "landlock"]
     problems = []
     for name in automatic if wanted == "auto" else [wanted]:
-        outcome = trial(name, toolchains.trusted_program("bwrap", workspace))
+        outcome = trial(name, trusted_program("bwrap", workspace))
         if isinstance(outcome, Tier):
             return outcome
         problems.append(f"{name}: {outcome}")

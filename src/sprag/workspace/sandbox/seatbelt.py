@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from sprag.core.paths import inside
+from sprag.util.paths import inside
 from sprag.workspace.boundary import Policy
 from sprag.workspace.sandbox.launch import Launch, Tier
 

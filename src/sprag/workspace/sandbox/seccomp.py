@@ -4,6 +4,7 @@ import errno
 import platform
 import socket
 import struct
+from functools import cache
 
 # The architecture's audit number, then socket, socketpair, and the kernel keyring's three calls.
 _MACHINES = {"x86_64": (0xC000003E, 41, 53, (248, 249, 250)), "aarch64": (0xC00000B7, 198, 199, (217, 218, 219))}
@@ -22,13 +23,18 @@ def _when(value: int, *body: bytes) -> bytes:
     return _op(_IF_EQUAL, value, 0, len(joined) // 8) + joined
 
 
+@cache
 def seccomp_filter(*, internet: bool, unix: bool) -> bytes:
     """Allow sockets of the chosen families only. io_uring is refused, since it could open them unseen."""
     if platform.machine() not in _MACHINES:
         raise OSError(f"there is no seccomp filter for {platform.machine()}")
     architecture, open_socket, open_pair, keyring = _MACHINES[platform.machine()]
     allow, deny, absent = _op(_RETURN, _ALLOW), _op(_RETURN, _FAIL | errno.EACCES), _op(_RETURN, _FAIL | errno.ENOSYS)
-    families = [_AF_NETLINK, *([socket.AF_INET, socket.AF_INET6] if internet else []), *([socket.AF_UNIX] * unix)]
+    families = [
+        _AF_NETLINK,
+        *([socket.AF_INET, socket.AF_INET6] if internet else []),
+        *([socket.AF_UNIX] if unix else []),
+    ]
     # A datagram socket from a pair can still send to any other, by its path.
     connected_only = [_op(_LOAD, _SECOND_ARGUMENT), _op(_AND, 0xF), _when(socket.SOCK_STREAM, allow)]
     connected_only += [_when(socket.SOCK_SEQPACKET, allow), deny]

@@ -1,0 +1,84 @@
+"""A check looks at an effect at some point of a run, and gives verdicts. To pass, it gives none."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+from sprag.core.effects import Effect
+from sprag.core.run import Run
+
+HookPoint = Literal["before_tool", "after_tool", "after_edit", "before_commit", "before_stop"]
+Point = (
+    HookPoint
+    | Literal["start", "rewrite", "after_interruption", "subagent_stop", "before_compaction", "after_compaction"]
+)
+
+
+@dataclass(frozen=True)
+class Fail:
+    """Refuse, with `text` for the model. After a call, `revert` takes back its changes: all, or those to `paths`."""
+
+    text: str
+    revert: bool = False
+    paths: Collection[str] | None = None
+
+
+@dataclass(frozen=True)
+class Ask:
+    """Let a person decide. `reason` completes "This needs approval, because"."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Replace the call's `input` before it runs, or its `output` after."""
+
+    input: dict[str, Any] | None = None
+    output: str | None = None
+
+
+@dataclass(frozen=True)
+class Comment:
+    """Add `text` to the call's result."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Halt:
+    """Stop the run."""
+
+    reason: str
+
+
+Verdict = Fail | Ask | Rewrite | Comment | Halt
+
+
+class Check:
+    """Give `kind`, `points` and `judge`. Like a layer, a check holds settings only."""
+
+    kind: ClassVar[str]
+    # How often it may send the model back to work before the run is stopped.
+    most_refusals = 5
+
+    @property
+    def points(self) -> Collection[Point]:
+        raise NotImplementedError
+
+    async def judge(self, run: Run, point: Point, effect: Effect) -> list[Verdict]:
+        raise NotImplementedError
+
+    def prepare(self, run: Run) -> None:
+        """Called when a run starts or resumes."""
+
+    def reads(self, run: Run, path: str) -> bool:
+        """Whether it needs this file's text in `effect.files`."""
+        return False
+
+    def names(self) -> list[str]:
+        """The names by which `without` leaves it out."""
+        return [self.kind]
+
+    def without(self, names: Collection[str]) -> Self | None:
+        return self if set(self.names()).isdisjoint(names) else None

@@ -1,0 +1,140 @@
+"""Reading the hooks of `.claude/settings.json`, and naming those that Sprag can't run."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from sprag.shell.line import parse
+from sprag.util.documents import invalid
+from sprag.util.paths import child, matcher, read_document
+
+EVENTS = "SessionStart UserPromptSubmit PreToolUse PostToolUse PostToolUseFailure Stop SubagentStop PreCompact"
+_BY_FOLDED = {event.lower(): event for event in EVENTS.split()}
+PROJECT_VARIABLE = re.compile(r"\$\{?CLAUDE_PROJECT_DIR\}?")
+_LIST_OF_NAMES = re.compile(r"[\w\s,|-]*")
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        return pattern if pattern == "*" else re.compile(pattern).pattern
+    except re.error as error:
+        raise ValueError(f"it is not a regular expression: {error}") from None
+
+
+class _Lenient(BaseModel):
+    """The file is Claude Code's, and holds much that is no business of ours."""
+
+    model_config = ConfigDict(defer_build=True)
+
+
+class _Handler(_Lenient):
+    type: str = "command"
+    command: str = ""
+    args: list[str] | None = None
+    timeout: float | None = Field(default=None, gt=0)
+    condition: str = Field(default="", alias="if")
+    background: bool = Field(default=False, alias="async")
+    shell: str = "bash"
+
+
+class _Group(_Lenient):
+    matcher: Annotated[str, AfterValidator(_compiles)] | None = None
+    hooks: list[_Handler]
+
+
+class _File(_Lenient):
+    hooks: dict[str, list[_Group]] = Field(default={})
+    disabled: bool = Field(default=False, alias="disableAllHooks")
+
+
+@dataclass(frozen=True)
+class ClaudeHook:
+    event: str
+    command: str
+    matcher: str = ""
+    condition: str = ""
+    timeout: float = 600
+    background: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"claude:{self.event}"
+
+    def matches(self, subject: str | None, input: dict[str, Any], folder: Path) -> bool:
+        if subject is None:
+            return True
+        subjects = [subject, "Task"] if subject == "Agent" else [subject]
+        if self.matcher.strip() in ("", "*"):
+            named = True
+        elif _LIST_OF_NAMES.fullmatch(self.matcher):
+            named = any(name.strip() in subjects for name in re.split("[,|]", self.matcher))
+        else:
+            named = any(re.search(self.matcher, name) for name in subjects)
+        return named and (not self.condition or self._holds(subjects, input, folder))
+
+    def _holds(self, subjects: Sequence[str], input: dict[str, Any], folder: Path) -> bool:
+        """`if` is one permission rule, such as `Bash(git *)` or `Edit(*.ts)`."""
+        tool, _, pattern = self.condition.removesuffix(")").partition("(")
+        if tool not in subjects and (tool, subjects[0]) != ("Edit", "Write"):
+            return False
+        if pattern and tool == "Bash":
+            glob = pattern.replace(":*", " *")
+            lines = [command.plain for command in parse(input["command"]).commands]
+            return any(fnmatchcase(line, glob) or fnmatchcase(f"{line} ", glob) for line in lines)
+        if pattern and "file_path" in input:
+            return matcher(pattern.removeprefix("./")).match_file(input["file_path"].removeprefix(f"{folder}/"))
+        return True
+
+
+@dataclass(frozen=True)
+class ClaudeSettings:
+    hooks: tuple[ClaudeHook, ...] = ()
+    unsupported: tuple[str, ...] = ()
+
+    @classmethod
+    def load(cls, project: Path) -> Self:
+        files = list(_files(project))
+        hooks, unsupported = [], []
+        for name, groups in (item for file in files for item in file.hooks.items()):
+            for group, handler in [(each, handler) for each in groups for handler in each.hooks]:
+                if problem := _problem(name, handler):
+                    unsupported.append(problem)
+                elif not re.search(r"\bsprag hook\b", handler.command):
+                    hooks.append(_hook(_BY_FOLDED[name.lower()], group, handler, project))
+                    if handler.background:
+                        unsupported.append(f"{name}: an `async` hook is waited for, and can't block")
+        if any(file.disabled for file in files):
+            return cls()
+        return cls(tuple(dict.fromkeys(hooks)), tuple(dict.fromkeys(unsupported)))
+
+
+def _files(project: Path) -> Iterator[_File]:
+    folder = child(project, ".claude")
+    for path in filter(None, (folder and child(folder, name) for name in ("settings.json", "settings.local.json"))):
+        try:
+            yield _File.model_validate(read_document(path))
+        except ValidationError as error:
+            raise invalid(path, error) from None
+
+
+def _problem(event: str, handler: _Handler) -> str | None:
+    if event.lower() not in _BY_FOLDED:
+        return f"{event}: this event is not supported"
+    if handler.type.lower() != "command" or handler.shell != "bash":
+        return f"{event}: only bash command hooks are supported, not `{handler.type}` ({handler.shell})"
+    return None if handler.command.strip() else f"{event}: a hook has no command"
+
+
+def _hook(event: str, group: _Group, handler: _Handler, project: Path) -> ClaudeHook:
+    command = handler.command
+    if handler.args is not None:
+        words = [PROJECT_VARIABLE.sub(lambda _: str(project), word) for word in (command, *handler.args)]
+        command = shlex.join(words)
+    timeout = handler.timeout or (30 if event == "UserPromptSubmit" else 600)
+    return ClaudeHook(event, command, group.matcher or "", handler.condition, timeout, handler.background)

@@ -1,0 +1,126 @@
+"""Carrying out one run on the terminal: progress, signals, the answer, the closing line and the exit status."""
+
+import asyncio
+import gc
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import click
+
+from sprag.agent import Agent
+from sprag.checks.people import Questions
+from sprag.cli.progress import Progress, closing_line
+from sprag.cli.terminal import can_prompt, inert, print_json, say
+from sprag.core.errors import RunBusy, RunError, RunWaiting
+from sprag.core.events import Event, TextDelta
+from sprag.core.history import Summary
+from sprag.core.protocols import Journal
+from sprag.core.run import Listener
+from sprag.core.runner import Result
+from sprag.project import Project, RunSettings
+from sprag.project.branch import Branch
+from sprag.util.errors import UsageError
+from sprag.workspace.boundary import check_workspace
+from sprag.workspace.sandbox import choose_tier
+
+Start = Callable[[Listener], Awaitable[Result]]
+
+
+def find_run(journal: Journal, name: str) -> Summary:
+    """By id, by a unique prefix of one, or `last`: this project's latest if it has any."""
+    if name == "last":
+        found = journal.runs(project=str(Project.find().root), limit=1) or journal.runs(limit=1)
+    else:
+        found = [run] if (run := journal.summary(name)) else journal.runs(prefix=name, limit=5) if name else []
+    if not found:
+        raise UsageError("There are no runs yet." if name == "last" else f"No run is named {name!r}. See `sprag runs`.")
+    if len(found) > 1:
+        raise UsageError(f"{name!r} could be any of: {', '.join(run.id for run in found)}.")
+    return found[0]
+
+
+def introduce(agent: Agent, project: Project) -> None:
+    """Say what the run will use, and refuse before anything is spent if commands couldn't run."""
+    assert agent.workspace
+    check_workspace(agent.workspace)
+    tier = choose_tier(agent.sandbox.tier, agent.workspace)
+    say(f"{agent.setup.model.name} · sandbox: {tier.name} · {agent.workspace}", err=True, dim=True)
+    for warning in project.warnings:
+        say(f"! {warning}", err=True, fg="yellow")
+
+
+@contextmanager
+def agent_for(stored: RunSettings, run_id: str, journal: Journal) -> Iterator[Agent]:
+    """The agent for a run, in its own worktree if it has a branch."""
+    agent = stored.agent(journal=journal)
+    branch = Branch(stored.project, stored.options.branch, run_id) if stored.options.branch else None
+    if branch:
+        before = journal.summary(run_id)
+        if before and before.status == "running":
+            raise RunBusy(f"The run {run_id} is busy: another process is working on it.")
+        agent = replace(stored, project=branch.open(new=before is None)).agent(journal=journal)
+        if before is None and branch.has_uncommitted_work():
+            say("! The branch starts from your last commit, without your uncommitted changes.", err=True, fg="yellow")
+    introduce(agent, stored.project)
+    try:
+        yield agent
+    finally:
+        if branch and (run := journal.summary(run_id)) and run.status != "running":
+            say(branch.close(run.task, run.status, agent.sandbox), err=True)
+
+
+def how_to_continue(journal: Journal, run_id: str) -> str:
+    questions = Questions.read(journal, run_id)
+    if questions.pending is None:
+        return f"Continue with: sprag resume {run_id}"
+    if questions.pending.kind == "question":
+        return f'Answer with: sprag resume {run_id} "YOUR ANSWER"'
+    return f"Continue with: sprag resume {run_id} --approve (or --deny)"
+
+
+def run_in_foreground(agent: Agent, run_id: str, start: Start, *, as_json: bool = False) -> int:
+    progress = Progress()
+    if can_prompt():
+        from sprag.cli.prompts import ask_in_place
+
+        agent.person = ask_in_place
+
+    def listen(event: Event) -> None:
+        progress(event)
+        if as_json and not isinstance(event, TextDelta):
+            print_json(event)
+
+    # Nearly all that is allocated from here to the first reply is the SDK's modules, which never become garbage.
+    gc.set_threshold(100_000)
+    try:
+        result = asyncio.run(until_signalled(start(listen)))
+    except (RunError, asyncio.CancelledError, KeyboardInterrupt) as error:
+        progress.end_stream()
+        say(str(error) or "Interrupted.", err=True, fg="yellow" if isinstance(error, RunWaiting) else "red")
+        say(how_to_continue(agent.journal, run_id), err=True)
+        code = error.exit_code if isinstance(error, RunError) else 130
+    else:
+        code = 0
+        if not as_json:
+            _print_answer(str(result.output), progress)
+    if summary := agent.journal.summary(run_id):
+        say(closing_line(summary), err=True, fg="red" if code else "green")
+    gc.freeze()
+    return code
+
+
+def _print_answer(answer: str, progress: Progress) -> None:
+    just_streamed = sys.stdout.isatty() and sys.stderr.isatty() and progress.last_text == answer
+    if not just_streamed:
+        click.echo(inert(answer))
+
+
+async def until_signalled(running: Awaitable[Result]) -> Result:
+    task = asyncio.ensure_future(running)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    return await task

@@ -1,0 +1,219 @@
+"""`Session`: all that a front end does with a run. The conversation, the commands and the server use it."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, aclosing, asynccontextmanager, closing
+from typing import Any
+
+from sprag.agent import Agent
+from sprag.checks.people import record_answer
+from sprag.core.effects import merged
+from sprag.core.errors import RunBusy
+from sprag.core.events import Event, FilesChanged, ModelCalled, RunEnded, RunResumed, TextDelta
+from sprag.core.history import Summary
+from sprag.core.layer import stack
+from sprag.core.run import Listener, Run
+from sprag.core.runner import checked_message
+from sprag.core.steps import call_model
+from sprag.journal import SqlJournal
+from sprag.journal.feed import Feed, Row
+from sprag.journal.sql import Order
+from sprag.layers.compaction import Compaction
+from sprag.layers.inbox import Inbox, deliver
+from sprag.util.errors import Conflict, UsageError
+from sprag.util.text import Secrets
+from sprag.workspace import undo
+from sprag.workspace.checkpoints import close_checkpoint
+from sprag.workspace.diffs import FileDiff, diffs
+from sprag.workspace.stored_tree import blobs_of
+from sprag.workspace.undo import Outcome
+
+CANCELLED = RunEnded(status="cancelled", reason="The run was cancelled.")
+_AT_WORK = ("running", "queued")
+_PATIENCE = 15
+
+
+class Session:
+    """One run, which need not have started. It works in this process; a `QueuedSession` leaves that to workers.
+
+    `agent` is called for each request, so that changed settings apply at once. Without one, the run can be followed,
+    diffed and undone, but not continued. `listener` hears the events of the work that this session does.
+    """
+
+    def __init__(
+        self, journal: SqlJournal, id: str, agent: Callable[[], Agent] | None = None, listener: Listener | None = None
+    ) -> None:
+        self.journal = journal
+        self.id = id
+        self._make_agent = agent
+        self._listener = listener
+        self._working: asyncio.Task[Any] | None = None
+
+    @property
+    def summary(self) -> Summary:
+        if (summary := self.journal.summary(self.id)) is None:
+            raise UsageError("Nothing has been said yet.")
+        return summary
+
+    async def send(self, text: str) -> None:
+        """Start the run, steer it while it works, answer its question, or continue it after it has ended."""
+        text, found = checked_message(text), self.journal.summary(self.id)
+        if found and found.model.startswith("workflow:") and found.status != "waiting":
+            raise Conflict("A workflow takes a message only as the answer to a question.")
+        await self._continue(text)
+
+    async def answer(self, approve: bool, text: str = "", question: int | None = None) -> None:
+        """Allow or refuse the waiting call. With `question`, only if that event is the one that waits."""
+        await self._continue(checked_message(text) if text.strip() else None, approve, question)
+
+    async def resume(self) -> None:
+        """Go on with no new message."""
+        if self.summary.status == "completed":
+            raise Conflict(f"The run {self.id} has completed. Send a message to continue it.")
+        await self._continue(None)
+
+    async def cancel(self) -> None:
+        if self._working:
+            self._working.cancel()
+        elif self.summary.status in ("completed", "stopped", "failed"):
+            raise Conflict(f"The run {self.id} has ended already.")
+        elif self.summary.status != "cancelled":
+            async with self._claimed_or_ordered(Order.new(None)) as run:
+                if run:
+                    deliver(self.journal, run)
+                    run.record(CANCELLED, durable=True)
+
+    async def events(self, after: int = 0) -> AsyncGenerator[list[Row], None]:
+        """The run's events after a number, in batches as they come, until it ends."""
+        with self._feed() as feed:
+            async with aclosing(feed.follow(self.id, after)) as batches:
+                async for batch in batches:
+                    yield batch
+
+    async def diff(self, *, since: int = 0, event: int | None = None) -> Iterator[FileDiff]:
+        """What the run has changed after a step and not undone, or else what one `files_changed` event did."""
+        found = self.summary
+        if found.status == "interrupted" and not found.queue and os.path.isdir(found.workspace or ""):
+            with undo.open_run(self.journal, found) as run:
+                await close_checkpoint(run)
+        if event is None:
+            changes = merged(undo.RunChanges.read(self.journal, self.id).since(since))
+        else:
+            recorded = next(self.journal.read(self.id, after=event - 1), None)
+            changes = list(recorded.changes) if isinstance(recorded, FilesChanged) else []
+        return diffs(blobs_of(self.journal, found), changes)
+
+    async def undo(self, *, to_step: int = 0, keep: Sequence[str] = ()) -> Outcome:
+        """Take back the run's changes after a step, except to the paths in `keep`."""
+        if to_step > self.summary.steps:
+            raise UsageError(f"The run has only {self.summary.steps} steps.")
+        with undo.open_run(self.journal, self.summary) as run:
+            kept = [os.path.relpath(run.files.root / path, run.files.root) for path in keep]
+            return await undo.undo(run, to_step=to_step, keep=kept)
+
+    async def redo(self) -> Outcome:
+        with undo.open_run(self.journal, self.summary) as run:
+            return await undo.redo(run)
+
+    def last_changing_turn(self) -> int:
+        """The step at which the user last sent a message that led to changes."""
+        starts, steps = [0], 0
+        for event in self.journal.read(self.id, only=[RunResumed, ModelCalled]):
+            if isinstance(event, ModelCalled):
+                steps += 1
+            elif isinstance(event, RunResumed) and event.message:
+                starts.append(steps)
+        made = undo.RunChanges.read(self.journal, self.id)
+        return max((start for start in starts if any(it.reversible for it in merged(made.since(start)))), default=0)
+
+    async def compact(self) -> bool:
+        """Replace the earlier steps with a summary now. Return whether the conversation got shorter."""
+        agent = self._agent()
+        layers = agent.setup.layers
+        index = next((index for index, layer in enumerate(layers) if isinstance(layer, Compaction)), None)
+        if index is None:
+            raise UsageError("This conversation runs without the compaction layer.")
+        ask = stack([layer.wrap_model for layer in layers[index + 1 :]], call_model)
+        async with self.claimed(self.summary) as run:
+            with agent.attached(run):
+                return bool(await layers[index].compact(run, ask, await run.setup.model.window()))
+
+    @asynccontextmanager
+    async def claimed(self, found: Summary | None) -> AsyncIterator[Run]:
+        """Be the run's one writer. A run that has just ended is held a moment longer, so that is waited for."""
+        deadline = time.monotonic() + _PATIENCE
+        with ExitStack() as held:
+            while True:
+                try:
+                    owner = held.enter_context(self.journal.claim(self.id))
+                    break
+                except RunBusy:
+                    if found is None or found.status in _AT_WORK or time.monotonic() >= deadline:
+                        raise
+                await asyncio.sleep(0.02)
+                found = self.journal.summary(self.id)
+            yield Run(self.id, self.journal, owner, self._hear)
+
+    def _hear(self, event: Event) -> None:
+        if isinstance(event, TextDelta):
+            self.journal.announce(event)
+        if self._listener:
+            self._listener(event)
+
+    def _agent(self) -> Agent:
+        if self._make_agent is None:
+            raise UsageError("This session has no agent, so it can't continue its run.")
+        return self._make_agent()
+
+    async def _continue(self, message: str | None, approve: bool | None = None, question: int | None = None) -> None:
+        agent = self._agent()
+        steers = message is not None and approve is None
+        order = Order.new(Secrets(agent.setup.model.keys).scrub(str(message))) if steers else None
+        async with self._claimed_or_ordered(order) as run:
+            if run:
+                run.secrets.add(agent.setup.model.keys)
+                await self._work(run, agent, lambda: record_answer(run, message, approve, question))
+
+    @asynccontextmanager
+    async def _claimed_or_ordered(self, order: Order | None) -> AsyncIterator[Run | None]:
+        """The run, if nobody holds it. Otherwise None, once the order has been left for whoever does."""
+        found = self.journal.summary(self.id)
+        if found and found.parent:
+            raise Conflict(f"{self.id} is part of the run {found.parent}. Address that one.")
+        async with AsyncExitStack() as held:
+            try:
+                run = await held.enter_async_context(self.claimed(found))
+            except RunBusy:
+                if not (order and self._takes_orders()):
+                    where = "" if found and found.queue else " in another program"
+                    raise Conflict(f"The run {self.id} is at work{where}.") from None
+                self.journal.post(self.id, order)
+                run = None
+            yield run
+        await self._wake()
+
+    # A `QueuedSession` overrides the rest.
+
+    async def _work(self, run: Run, agent: Agent, answer: Callable[[], str | None]) -> None:
+        """Go on with a claimed run. `answer` records any answer, and returns the message that is left to send."""
+        with agent.attached(run):
+            message = answer()
+            resumed = RunResumed(message=message, settings=agent.settings)
+            self._working = asyncio.current_task()
+            try:
+                await agent.work_on(run, resumed if run.seq else agent.opening(message or ""), Inbox(self.journal))
+            finally:
+                self._working = None
+
+    def _takes_orders(self) -> bool:
+        return self._working is not None
+
+    async def _wake(self) -> None:
+        """Called after each request, once the run has been let go."""
+
+    def _feed(self) -> AbstractContextManager[Feed]:
+        feed = Feed(self.journal)
+        feed.open()
+        return closing(feed)

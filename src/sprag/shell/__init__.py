@@ -1,0 +1,1 @@
+"""What a line of shell does, as far as its words tell."""

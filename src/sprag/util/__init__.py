@@ -1,0 +1,1 @@
+"""Text, paths, settings files and other programs. Nothing here knows what a run is."""

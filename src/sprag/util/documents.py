@@ -1,0 +1,82 @@
+"""Reading the TOML and JSON files that people write, with errors that name the file and the key."""
+
+import difflib
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+
+from sprag.util.errors import UsageError
+from sprag.util.paths import read_document
+
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+Text = Annotated[str, StringConstraints(pattern=r"\S")]
+
+
+def _readable(version: int) -> int:
+    if version != 1:
+        raise ValueError(f"this Sprag reads version 1, not {version}. Upgrade Sprag")
+    return version
+
+
+Version = Annotated[int, AfterValidator(_readable)]
+
+
+class Table(BaseModel):
+    """A table whose keys may be in any letter case, and none of which may be unknown."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        folded = {key.lower(): value for key, value in data.items()}
+        if len(folded) < len(data):
+            raise ValueError("a key is given twice, in different letter case")
+        for key in folded.keys() - cls.model_fields.keys():
+            close = difflib.get_close_matches(key, cls.model_fields, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"The keys here are: {', '.join(cls.model_fields)}."
+            raise _UnknownKey(key, f"there is no such setting. {hint}")
+        return folded
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            return cls.model_validate(read_document(path))
+        except ValidationError as error:
+            raise invalid(path, error) from None
+
+
+class _UnknownKey(ValueError):
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def invalid(path: Path, error: ValidationError) -> UsageError:
+    return UsageError("\n".join(f"{path}: {_describe(problem)}" for problem in error.errors()[:10]))
+
+
+def _describe(problem: ErrorDetails) -> str:
+    cause = problem.get("ctx", {}).get("error")
+    parts = [*problem["loc"], *([cause.key] if isinstance(cause, _UnknownKey) else [])]
+    key = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in parts).lstrip(".")
+    if problem["type"] == "string_pattern_mismatch":
+        message = "it is blank" if not problem["input"].strip() else f"{problem['input']!r} is not allowed here"
+    elif cause or problem["type"] == "missing":
+        message = str(cause or "it is missing")
+    else:
+        message = f"{problem['msg']}, not {problem['input']!r:.80}"
+    return f"{key}: {message}" if key else message

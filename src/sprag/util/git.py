@@ -1,0 +1,136 @@
+"""Running git outside the sandbox, and reading the user's repository with it."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Self
+
+from sprag.util.errors import SpragError
+from sprag.util.programs import trusted_program
+from sprag.util.text import as_text
+
+# The whole environment for git on Sprag's own repositories, where no setting of the user's may apply.
+_ISOLATED = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
+# Through each of these, a later git command of the user's could be made to run code outside the sandbox.
+_STEERING = ("config", "config.worktree", "commondir", "hooks")
+_INNER = ("worktrees/*/HEAD", "modules/*/HEAD", "modules/*/*/HEAD", "modules/*/*/*/HEAD")
+_REPOSITORY_VARIABLES = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY"}
+
+
+class GitError(SpragError):
+    """git is missing, or a command of its failed."""
+
+
+@dataclass(frozen=True)
+class Git:
+    """git, started in `root` with `options` ahead of each command. If `isolated`, the user's settings don't apply."""
+
+    root: Path
+    program: str | None
+    isolated: bool = False
+    options: tuple[str, ...] = ("-c", "core.fsmonitor=false", "--no-optional-locks")
+
+    def start(self, *args: str, errors: int | IO[bytes] = subprocess.PIPE) -> subprocess.Popen[bytes]:
+        if self.program is None:
+            raise GitError(
+                "git is not installed. Install it, or do without undo, and without the hooks and guards that judge "
+                "changes, by `--without checkpoints`."
+            )
+        own = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
+        return subprocess.Popen(
+            [self.program, *self.options, *args],
+            cwd=self.root,
+            env=_ISOLATED if self.isolated else own,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            # Ctrl-C must not leave one of Sprag's own repositories half written.
+            start_new_session=self.isolated,
+        )
+
+    def run(self, *args: str, stdin: bytes = b"") -> bytes:
+        """Return the command's output, or raise `GitError`."""
+        with self.start(*args) as process:
+            output, errors = process.communicate(stdin)
+        if process.returncode:
+            raise GitError(f"git {args[0]} failed: {as_text(errors).strip()[-500:]}")
+        return output
+
+    def ask(self, *args: str, stdin: str = "") -> str:
+        """Return the command's output as text, or nothing if it fails."""
+        try:
+            return os.fsdecode(self.run(*args, stdin=os.fsencode(stdin))).removesuffix("\n")
+        except GitError:
+            return ""
+
+
+@dataclass(frozen=True)
+class Repository(Git):
+    """The user's repository. `folders` are its git directories: two in a linked worktree, none without git."""
+
+    folders: tuple[Path, ...] = ()
+
+    @classmethod
+    def at(cls, root: Path) -> Self:
+        bare = cls(root, trusted_program("git", root))
+        dot_git = root / ".git"
+        if not dot_git.is_file():
+            return replace(bare, folders=(dot_git,)) if dot_git.is_dir() and not dot_git.is_symlink() else bare
+        found = bare.ask("rev-parse", "--path-format=absolute", "--git-dir", "--git-common-dir").splitlines()
+        folders = tuple(dict.fromkeys(Path(line).resolve() for line in found))
+        return replace(bare, folders=folders) if folders and bare._is_known_to(folders[0]) else bare
+
+    def has_commit(self, commit: str) -> bool:
+        return self.ask("cat-file", "-t", commit) == "commit"
+
+    def _is_known_to(self, folder: Path) -> bool:
+        """A `.git` file can point anywhere. A real worktree or submodule is pointed back at."""
+        if (folder / "gitdir").is_file():
+            return (folder / (folder / "gitdir").read_text().strip()).resolve() == self.root / ".git"
+        worktree = self.ask("config", "core.worktree")
+        return bool(worktree) and (folder / worktree).resolve() == self.root
+
+    def steering_files(self) -> list[Path]:
+        folders = list(self.folders)
+        for folder in self.folders:
+            folders += [head.parent for glob in _INNER for head in folder.glob(glob) if "logs" not in head.parts[-2:]]
+        files = [folder / name for folder in folders for name in _STEERING]
+        if (self.root / ".git").is_file():
+            files.append(self.root / ".git")
+        if self.folders and (hooks := self.ask("config", "--type=path", "core.hooksPath")):
+            files.append(Path(os.path.normpath(self.root / hooks)))
+        return files
+
+    def tracks(self, paths: list[Path]) -> set[Path]:
+        if not (self.folders and paths):
+            return set()
+        listed = self.ask("--literal-pathspecs", "ls-files", "-z", "--", *map(str, paths))
+        return {self.root / name for name in listed.split("\0") if name}
+
+    def ignored(self) -> list[str]:
+        listed = self.ask("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+        return [name.rstrip("/") for name in listed.split("\0") if name and self.folders]
+
+    def tips(self) -> tuple[str, ...]:
+        """HEAD, then the latest commits that other refs point to."""
+        head = self.ask("rev-parse", "--verify", "--quiet", "HEAD") if self.folders else ""
+        others = self.ask("rev-list", "--no-walk", "--all").split()[:200] if head else []
+        return tuple(dict.fromkeys([head, *others])) if head else ()
+
+    def ever_had(self, commits: Sequence[str], path: Path, line: str) -> bool:
+        """Whether the file ever had this line, in the history of these commits."""
+        if not commits or "\0" in line:
+            return False
+        search = ["log", "-1", "--format=%h", "--no-textconv", "--no-show-signature", "--ignore-missing", f"-S{line}"]
+        return bool(self.ask("--literal-pathspecs", *search, *commits, "--", str(path)))
+
+    def global_ignores(self) -> bytes:
+        default = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "git" / "ignore"
+        path = Path(self.ask("config", "--global", "--type=path", "core.excludesFile") or default)
+        return path.read_bytes() if os.path.isfile(path) else b""
+
+
+def steering_files_of_nested(dot_git: Path) -> list[Path]:
+    return [dot_git] if dot_git.is_file() else [dot_git / name for name in _STEERING]

@@ -1,0 +1,140 @@
+"""Where things are: a project's root and its files, the folders that hold no source, and Sprag's state folder."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import tomllib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePath
+from typing import Any
+
+import platformdirs
+from pathspec import GitIgnoreSpec
+
+from sprag.util.errors import UsageError
+from sprag.util.text import short_hash
+
+HARNESS_FILES = ("sprag.toml", ".sprag", "AGENTS.md", "CLAUDE.md", ".mcp.json", ".claude", ".agents")
+# The one list of folders that hold no source. Build output has ordinary names, so it counts only if git ignores it.
+CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis"}
+INSTALLED = {".venv", "venv", "node_modules"}
+DEPENDENCIES = INSTALLED | {"site-packages", ".tox", ".nox", ".terraform", ".gradle"}
+BUILD_OUTPUT = {"build", "dist", "target", "vendor", ".next", ".nuxt", ".cache", "Pods", "_build", "htmlcov"}
+NOT_SOURCE = CACHES | DEPENDENCIES | BUILD_OUTPUT
+MAX_SETTINGS_FILE = 1_000_000
+
+
+def child(folder: Path, name: str) -> Path | None:
+    """The entry with this name in any letter case, as a file system on macOS would find it."""
+    if os.path.lexists(exact := folder / name):
+        return exact
+    try:
+        return next((folder / other for other in sorted(os.listdir(folder)) if other.lower() == name.lower()), None)
+    except OSError:
+        return None
+
+
+def project_root(start: Path) -> Path:
+    """The repository around a folder; without one, the highest folder that has Sprag's files; else the folder."""
+    home = Path.home().resolve()
+    # A shared folder such as /tmp may hold anyone's files, and the home folder is no project.
+    above = [
+        folder for folder in start.parents if not home.is_relative_to(folder) and not folder.stat().st_mode & 0o002
+    ]
+    folders = [start, *above]
+    marked = [folder for folder in folders if any(child(folder, name) for name in ("sprag.toml", "AGENTS.md"))]
+    return next((folder for folder in folders if (folder / ".git").exists()), marked[-1] if marked else start)
+
+
+def from_root(root: Path, folder: Path) -> list[Path]:
+    """The folders from the root down to this one."""
+    return [step for step in (*reversed(folder.parents), folder) if step.is_relative_to(root)] or [root, folder]
+
+
+def instructions_file(folder: Path) -> Path | None:
+    return child(folder, "AGENTS.md") or child(folder, "CLAUDE.md")
+
+
+def is_dependency(path: str | PurePath) -> bool:
+    return not DEPENDENCIES.isdisjoint(PurePath(path).parts)
+
+
+def inside(path: Path, folders: Iterable[Path]) -> bool:
+    # As text, because `is_relative_to` is slow enough to show in the cost of every command.
+    return f"{path}/".startswith(tuple(f"{folder}/".replace("//", "/") for folder in folders))
+
+
+def matcher(globs: str | Iterable[str]) -> GitIgnoreSpec:
+    try:
+        return GitIgnoreSpec.from_lines([globs] if isinstance(globs, str) else globs)
+    except (ValueError, re.error) as error:
+        raise UsageError(f"{globs!r} is not a gitignore-style pattern: {error}") from None
+
+
+def read_text(path: Path) -> str:
+    """A file that a person wrote for Sprag, with or without a byte order mark and CRLF."""
+    try:
+        if path.stat().st_size > MAX_SETTINGS_FILE:
+            raise UsageError(f"{path} is over the limit of {MAX_SETTINGS_FILE:,} bytes.")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 (see byte {error.start}). Save it as UTF-8.") from None
+    except OSError as error:
+        raise UsageError(f"Can't read {path}: {error.strerror}.") from None
+
+
+def read_document(path: Path) -> Any:
+    text = read_text(path)
+    try:
+        return json.loads(text.strip() or "{}") if path.suffix.lower() == ".json" else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get("SPRAG_HOME") or platformdirs.user_state_dir("sprag")).expanduser().resolve()
+
+
+def run_folder(run_id: str) -> Path:
+    """The folder of what a run keeps besides its events."""
+    return state_folder() / "runs" / short_hash(run_id)
+
+
+def private_folder(path: Path) -> Path:
+    """Make a folder, and any missing above it, that only the user can enter."""
+    try:
+        if not path.parent.is_dir():
+            private_folder(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Can't create {path}: {error.strerror}. Set SPRAG_HOME to a folder you can write.") from None
+    return path
+
+
+def remove_folder(folder: Path) -> None:
+    """Delete one of Sprag's own folders, even if a command has made parts of it read-only."""
+    for above, folders, _ in os.walk(folder):
+        for path in (Path(above, name) for name in folders):
+            with suppress(OSError):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def locked(path: Path, *, shared: bool = False, wait: bool = False) -> Iterator[None]:
+    """Hold a lock that the kernel releases if this process dies. Without `wait`, raise `BlockingIOError`."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def workspace_state(root: Path) -> Path:
+    """The folder of a workspace's checkpoints and caches."""
+    return state_folder() / "workspaces" / short_hash(root)

@@ -1,0 +1,146 @@
+"""Making text fit to store, send and share: valid Unicode, bounded, and without secrets."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+MASK = "[secret hidden by Sprag]"
+_SECRET_NAME = re.compile(
+    r"(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|CREDENTIAL|SALT|DSN|HMAC|WEBHOOK|AUTHORIZATION|_PWD?|_PIN|_PAT)S?(_|$)"
+    r"|(^|_)AUTH$",
+    re.IGNORECASE,
+)
+_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
+_STATED_PASSWORD = re.compile(r"(?:^|\s)password[ \t:=]+(\S+)|_auth\w* *= *(\S+)", re.IGNORECASE)
+# Settings such as `true`, `production`, `db.internal:5432` or a path also occur in ordinary files.
+_PLAIN = re.compile(
+    r"([A-Za-z]{1,12}[ ._-]){0,4}[A-Za-z]{1,12}|[\d.:]{1,15}|[a-z_.-]+:\d+|\.{0,2}/[\w./-]*"
+    r"|\w+://[a-z\d.:-]*(/[a-z._-]{0,12}\d?){0,4}"
+)
+# So do the passwords of a development set-up. Only the line that sets one is hidden.
+_WELL_KNOWN = re.compile(r"password|postgres|secret|changeme|example|testing|development|mysql|minioadmin")
+_LOOKS_SECRET = re.compile(
+    r"\b(?:sk|rk|gh[pousr]|github_pat|glpat|xox[abprs]|hf|npm|pypi)[-_](?=[\w-]{0,200}\d)[\w-]{16,}"
+    r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\bAIza[\w-]{35}|\beyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]{10,}"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=\\]*(?:-----END[A-Z ]*-----)?"
+    r"""|(?P<kept>(?i:password|passwd|secret|token|api_?key|secret_key)["']?\s?[:=]\s?["']"""
+    r"""(?=[^\s"'\[{$]{8,200}["'])"""
+    r"|(?i:password|passwd|secret|token|_key|apikey)[ \t]?[:=][ \t]?(?=[\w/+=-]{0,200}\d)(?=[\w/+=-]{10,200}(?:\s|$))"
+    r"""|Bearer (?=[\w.-]{20})|://[^/\s:@]{0,99}:(?=[^/\s@\[]{4,99}@))[^\s"'@]+"""
+)
+_SHORTEST_SECRET = 6
+_SHORTEST_KEY = 16
+T = TypeVar("T")
+
+
+def valid(text: str) -> str:
+    """Replace lone surrogates, which no encoder accepts."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def clean(text: str) -> str:
+    return valid(text).replace("\0", "\ufffd")
+
+
+def clip(text: str, limit: int) -> str:
+    """Keep the head and the tail, where commands say what they started and how they ended."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters left out ...]\n{text[-half:]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map_strings(item, change) for item in value)
+    return value
+
+
+def as_text(data: bytes) -> str:
+    return data.decode("utf-8-sig", errors="replace")
+
+
+def short_hash(name: str | Path) -> str:
+    """A short file name for any text, the same on file systems that ignore case."""
+    return hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
+
+
+def batched(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    """Like `itertools.batched`, which Python 3.11 lacks."""
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def mask_lookalikes(text: str) -> str:
+    """Hide what has the shape of a credential. It can be wrong, so it is only for text that will be shared."""
+    return _LOOKS_SECRET.sub(lambda found: (found["kept"] or "") + MASK, text)
+
+
+def passwords_in(text: str) -> list[str]:
+    """As `.netrc`, `.pypirc`, `.npmrc` and `.git-credentials` write them."""
+    return [*_URL_PASSWORD.findall(text), *(first or second for first, second in _STATED_PASSWORD.findall(text))]
+
+
+def _can_hide_anywhere(value: str) -> bool:
+    return len(value) >= _SHORTEST_SECRET and not _WELL_KNOWN.fullmatch(value)
+
+
+def _secret_texts(name: str, value: str) -> set[str]:
+    found = {password for password in _URL_PASSWORD.findall(value) if _can_hide_anywhere(password)}
+    if _can_hide_anywhere(value):
+        return found | {value, *(line for line in value.splitlines() if len(line) >= _SHORTEST_KEY)}
+    return {f"{name}={quote}{value}{quote}" for quote in ("", "'", '"')} if value else set()
+
+
+def _replace(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted((secret for secret in secrets if secret in text), key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    return text
+
+
+class Secrets:
+    """The credentials of this process: the model's keys, and environment variables that are named like secrets."""
+
+    def __init__(self, keys: Iterable[str] = ()) -> None:
+        self._all: set[str] = set()
+        self._keys: set[str] = set()
+        self.add_named(os.environ)
+        self.add(keys)
+
+    def add_named(self, values: Mapping[str, str]) -> None:
+        found = []
+        for name, value in values.items():
+            if _SECRET_NAME.search(name) and not os.path.exists(value):
+                found.append(value.removeprefix("Bearer "))
+            found += _URL_PASSWORD.findall(value) if "@" in value else []
+        self.add(found)
+
+    def add(self, keys: Iterable[str]) -> None:
+        self._all |= {key for key in keys if _can_hide_anywhere(key)}
+        self._keys = {key for key in self._all if len(key) >= _SHORTEST_KEY}
+
+    def scrub(self, text: str) -> str:
+        """For all that is recorded. It hides only long keys, since a short password may be a word of the task."""
+        return _replace(valid(text), self._keys)
+
+    def mask(self, text: str, from_files: Mapping[str, str]) -> str:
+        """For text from outside, such as results and errors. It hides short secrets too, and those of `.env` files."""
+        secrets = set(self._all)
+        for value, name in from_files.items():
+            if _SECRET_NAME.search(name) or not (len(value) < _SHORTEST_SECRET or _PLAIN.fullmatch(value)):
+                secrets |= _secret_texts(name, value)
+        return _replace(clean(text), secrets)

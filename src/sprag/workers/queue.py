@@ -1,0 +1,125 @@
+"""The queue of served runs. Each request is on disk before it is acknowledged, even with no worker in reach."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+from sprag.agent import Agent
+from sprag.core.events import RunQueued, RunResumed, RunStarted
+from sprag.core.history import Summary
+from sprag.core.run import Run
+from sprag.core.runner import checked_id, checked_message
+from sprag.journal import SqlJournal
+from sprag.journal.feed import Feed
+from sprag.session import Session
+from sprag.util.errors import Conflict, SpragError
+from sprag.util.text import Secrets, short_hash
+from sprag.workspace.stored_tree import TreeSaver
+
+
+class QueueFull(SpragError):
+    pass
+
+
+class Dispatcher(Protocol):
+    async def start(self) -> None: ...
+
+    async def wake(self, run_id: str, *, news: bool = True) -> None:
+        """See that a worker looks at the run. Without `news`, a look that is planned or under way is enough."""
+
+    async def stop(self) -> None: ...
+
+
+@dataclass
+class RunQueue:
+    """The runs of one agent. `obstacle` says why a run that was started elsewhere can't be continued here."""
+
+    journal: SqlJournal
+    agent: Agent
+    name: str
+    dispatcher: Dispatcher
+    most_queued: int
+    obstacle: Callable[[Summary], str | None]
+    feed: Feed
+
+    @cached_property
+    def _saver(self) -> TreeSaver | None:
+        root, workspace = self.agent.project, self.agent.workspace
+        return TreeSaver(self.journal, root if workspace.is_relative_to(root) else workspace) if workspace else None
+
+    @cached_property
+    def _submitting(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
+    async def submit(self, task: str, key: str | None = None) -> tuple[Summary, bool]:
+        """Queue a run. Return it, and whether it is new. The same key gives the same run."""
+        task = checked_message(task)
+        id = short_hash(f"{self.name} {key}") if key else checked_id(None)
+        async with self._submitting:
+            if not (earlier := self._earlier(id, task)):
+                self.check_room()
+                saver, workspace = self._saver, self.agent.workspace
+                shipped = await asyncio.to_thread(saver.save, workspace) if saver and workspace else None
+                with self.journal.claim(id) as owner:
+                    if not (earlier := self._earlier(id, task)):
+                        # Until the last event, the run isn't on the queue, and a repeated request starts it afresh.
+                        self.journal.delete(id)
+                        run = Run(id, self.journal, owner)
+                        run.secrets.add(self.agent.setup.model.keys)
+                        run.record(RunStarted(task=task, project=str(self.agent.project)))
+                        if shipped:
+                            run.record(shipped)
+                        run.record(RunQueued(queue=self.name), durable=True)
+        if earlier:
+            return earlier, False
+        await self.dispatcher.wake(id)
+        return run.summary, True
+
+    def _earlier(self, id: str, task: str) -> Summary | None:
+        found = self.journal.summary(id)
+        if found and found.queue and found.task != Secrets(self.agent.setup.model.keys).scrub(task):
+            raise Conflict("That idempotency key was used for another task.")
+        return found if found and found.queue else None
+
+    def check_room(self) -> None:
+        if self.journal.queued(self.name) >= self.most_queued:
+            raise QueueFull(f"{self.most_queued} runs are queued already. Try again later.")
+
+    async def sweep(self) -> None:
+        """Wake every run that should be at work and isn't, as after a restart."""
+        unfinished = self.journal.runs(queue=self.name, statuses=["queued", "running"], limit=None)
+        idle = [run.id for run in reversed(unfinished) if run.status != "running"]
+        for id in dict.fromkeys([*idle, *self.journal.with_orders(self.name)]):
+            await self.dispatcher.wake(id, news=False)
+
+
+class QueuedSession(Session):
+    """A session whose requests return as soon as they are on disk. The queue's workers do the work."""
+
+    def __init__(self, queue: RunQueue, id: str) -> None:
+        super().__init__(queue.journal, id, lambda: queue.agent)
+        self._queue = queue
+
+    async def _work(self, run: Run, agent: Agent, answer: Callable[[], str | None]) -> None:
+        if run.summary.queue != self._queue.name and (obstacle := self._queue.obstacle(run.summary)):
+            raise Conflict(obstacle)
+        if run.summary.status != "queued":
+            self._queue.check_room()
+        if message := answer():
+            run.record(RunResumed(message=message))
+        for order in self.journal.orders(run.id):
+            if order.message is None:
+                self.journal.drop(run.id, order)
+        run.record(RunQueued(queue=self._queue.name), durable=True)
+
+    def _takes_orders(self) -> bool:
+        return self.summary.queue == self._queue.name
+
+    async def _wake(self) -> None:
+        await self._queue.dispatcher.wake(self.id)
+
+    def _feed(self) -> AbstractContextManager[Feed]:
+        return nullcontext(self._queue.feed)

@@ -1,0 +1,110 @@
+"""Reading and writing git objects. They are only bytes here: no attribute or filter can change them."""
+
+import os
+import re
+import stat
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from sprag.core.effects import Change, Entry
+from sprag.core.errors import RunFailed
+from sprag.util.git import Git, GitError
+from sprag.workspace.tree import Tree
+
+_UNSAFE_IN_PATH = re.compile(rb'[\x00-\x1f"\\]')
+
+
+class Objects:
+    """The objects of one git directory."""
+
+    def __init__(self, folder: Path, program: str | None) -> None:
+        self.folder = folder
+        options = (f"--git-dir={folder}", "-c", "core.compression=1", "-c", "core.ignoreCase=false")
+        self.git = Git(Path("/"), program, isolated=True, options=options)
+
+    def has(self, name: str) -> bool:
+        return bool(self.git.ask("cat-file", "-t", name))
+
+    def contents(self, entries: Sequence[Entry | None]) -> list[bytes]:
+        blobs = [entry.blob for entry in entries if entry and entry.blob]
+        found = iter(self._read(blobs) if blobs else [])
+        return [next(found) if entry and entry.blob else b"" for entry in entries]
+
+    def listing(self, tree: str) -> Tree:
+        """The files and links of a tree or commit, with the modes that git keeps."""
+        rows = [os.fsdecode(row).partition("\t") for row in self._get(tree, "ls-tree", "-r", "-z", tree).split(b"\0")]
+        return {name: Entry(int(facts[:6], 8), facts.split()[2]) for facts, _, name in rows if " blob " in facts}
+
+    def _get(self, name: str, *args: str, stdin: bytes = b"") -> bytes:
+        try:
+            return self.git.run(*args, stdin=stdin)
+        except GitError:
+            raise missing(name) from None
+
+    def _read(self, blobs: Sequence[str]) -> list[bytes]:
+        output, contents, position = self._get(blobs[0], "cat-file", "--batch", stdin="\n".join(blobs).encode()), [], 0
+        for blob in blobs:
+            header = output[position : output.find(b"\n", position)]
+            if header.split()[1:2] != [b"blob"]:
+                raise missing(blob)
+            start = position + len(header) + 1
+            position = start + int(header.split()[2]) + 1
+            contents.append(output[start : position - 1])
+        return contents
+
+    @contextmanager
+    def importing(self) -> Iterator["Import"]:
+        with (
+            tempfile.TemporaryFile() as errors,
+            self.git.start("fast-import", "--quiet", "--force", "--done", "--depth=0", errors=errors) as process,
+        ):
+            assert process.stdin and process.stdout
+            with suppress(BrokenPipeError):
+                yield Import(process.stdin, process.stdout)
+            process.communicate()
+            if process.returncode:
+                errors.seek(0)
+                raise RunFailed(f"A checkpoint could not be saved: {errors.read(500).decode(errors='replace')}")
+
+
+class Import:
+    """One `git fast-import`: some blobs, then one commit."""
+
+    def __init__(self, writer: IO[bytes], reader: IO[bytes]) -> None:
+        self._writer = writer
+        self._reader = reader
+
+    def blob(self, data: bytes) -> None:
+        self._writer.write(b"blob\ndata %d\n%b\n" % (len(data), data))
+
+    def commit(self, ref: str, parent: bool, tree: str, changes: Sequence[Change]) -> str:
+        """Commit `tree` with the changes made to it, and return the new tree."""
+        lines = [f"commit {ref}\ncommitter Sprag <> 0 +0000\ndata 0\n".encode()]
+        lines += [f"from {ref}^0\n".encode()] if parent else []
+        lines.append(f'M 040000 {tree} ""\n'.encode() if tree else b"deleteall\n")
+        lines += [b"D %b\n" % quoted(change.name) for change in changes if change.before and change.before.blob]
+        lines += [
+            b"M %o %b %b\n" % (git_mode(change.after), change.after.blob.encode(), quoted(change.name))
+            for change in changes
+            if change.after and change.after.blob
+        ]
+        self._writer.write(b"".join(lines) + b'ls ""\n\ndone\n')
+        self._writer.flush()
+        answer = self._reader.readline().split()
+        return answer[2].decode() if len(answer) > 2 else ""
+
+
+def git_mode(entry: Entry) -> int:
+    return 0o120000 if stat.S_ISLNK(entry.mode) else 0o100755 if entry.mode & 0o100 else 0o100644
+
+
+def quoted(name: str) -> bytes:
+    """A path as git writes an unusual one."""
+    return b'"%b"' % _UNSAFE_IN_PATH.sub(lambda found: b"\\%03o" % found[0][0], os.fsencode(name))
+
+
+def missing(blob: str) -> RunFailed:
+    return RunFailed(f"A checkpoint is missing (object {blob[:12]}): it was pruned or deleted. Nothing was changed.")
