@@ -13,8 +13,8 @@ from sprag.project import Project
 from sprag.ratchet.cases import load_cases
 from sprag.ratchet.evaluate import Evaluator
 from sprag.ratchet.records import trial_journal
-from sprag.ratchet.statistics import interval, p_lower
 from sprag.ratchet.trials import Arm, CostLimit, TrialRunner, trial_model
+from sprag.ratchet.verdicts import interval, p_lower
 
 TASKS = Path(__file__).with_name("tasks")
 STEPS = 8

@@ -135,7 +135,7 @@ async def main(held, folder):
 
 
 if __name__ == "__main__":
-    from sprag.server.listening import allow_many_runs
+    from sprag.server.service import allow_many_runs
 
     allow_many_runs()
     with tempfile.TemporaryDirectory() as temporary, ExitStack() as stack:

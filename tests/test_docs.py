@@ -14,8 +14,7 @@ from support.server import use
 from sprag import default_layers
 from sprag.cli import cli
 from sprag.project import Project
-from sprag.project.rules import RuleTable
-from sprag.project.settings import Settings
+from sprag.project.settings import RuleTable, Settings
 from sprag.ratchet.cases import CaseTable
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

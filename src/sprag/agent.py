@@ -3,7 +3,7 @@
 import asyncio
 import copy
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,15 +20,15 @@ from sprag.checks.guard_check import GuardCheck
 from sprag.checks.hook import Hook
 from sprag.checks.layer import Checks
 from sprag.checks.people import record_answer
-from sprag.core.children import run_child
 from sprag.core.effects import Effect
 from sprag.core.events import Event, RunResumed, RunStarted
 from sprag.core.layer import Layer, inheriting
 from sprag.core.messages import Call, Model
 from sprag.core.protocols import Journal
 from sprag.core.run import Listener, Person, Run, Setup
-from sprag.core.runner import Result, checked_id, checked_message, execute
+from sprag.core.runner import Result, checked_id, checked_message, execute, run_child
 from sprag.core.tool import Tool
+from sprag.errors import UsageError
 from sprag.journal import open_journal
 from sprag.layers.ask_user import AskUser
 from sprag.layers.budget import MAX_COST, MAX_STEPS, Budget
@@ -49,7 +49,6 @@ from sprag.layers.skills import Skills
 from sprag.layers.tracing import Tracing
 from sprag.tools.files import edit_file, read_file, write_file
 from sprag.tools.shell import run_bash
-from sprag.util.errors import UsageError
 from sprag.util.paths import project_root
 from sprag.workspace import Sandbox, open_workspace
 from sprag.workspace.checkpoints import close_checkpoint
@@ -148,15 +147,8 @@ class Agent:
         self.handoffs = list(handoffs)
         self._journal = journal
         output = None if output_type in (None, str) else TypeAdapter(output_type)
-        chosen = _choose_layers(
-            layers,
-            hooks=hooks,
-            guards=guards,
-            approvals=Approvals(approvals) if approvals else None,
-            mcp=mcp,
-            max_steps=max_steps,
-            max_cost=max_cost,
-        )
+        checks = {"hooks": hooks, "guards": guards, "approvals": Approvals(approvals) if approvals else None}
+        chosen = _choose_layers(layers, mcp=mcp, max_steps=max_steps, max_cost=max_cost, **checks)
         self.setup = Setup(
             models.connect(model) if isinstance(model, str) else model,
             (INSTRUCTIONS if self.workspace else "", instructions),
@@ -266,11 +258,8 @@ class Agent:
 
 
 def _block_on(start: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
-    try:
+    with suppress(RuntimeError):
         asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
         raise UsageError("An event loop is already running here, as in a notebook. Use `await agent.run(...)`.")
     return asyncio.run(start())
 

@@ -7,19 +7,19 @@ from contextlib import ExitStack, closing
 from datetime import datetime
 from pathlib import Path
 
-from sprag.core.errors import RunBusy
 from sprag.core.history import Summary
 from sprag.core.protocols import Journal
+from sprag.errors import RunBusy
 from sprag.journal import SqlJournal
 from sprag.util.git import GitError
-from sprag.util.paths import remove_folder, run_folder, state_folder, workspace_state
+from sprag.util.paths import remove_folder, state_folder, workspace_state
 from sprag.util.text import short_hash
 from sprag.workspace.checkpoints import hold_workspace, objects_of, run_ref, store_folder
 from sprag.workspace.stored_tree import StoredTree, unapplied
 
 
 def old_runs(journal: Journal, before: datetime, *, unapplied_too: bool = False) -> list[Summary]:
-    """A run that is working or waiting for a person is never old. Nor, by default, is one whose work isn't applied."""
+    """The runs that ended before a time. By default, served runs whose work isn't applied are spared."""
     found = journal.runs(limit=None, before=before)
     ended = [run for run in found if run.status not in ("running", "queued", "waiting")]
     return [run for run in ended if unapplied_too or not (run.queue and unapplied(journal, run.id))]
@@ -70,11 +70,8 @@ def _forget_checkpoints(workspace: Path, run_ids: Sequence[str]) -> None:
 
 def _forget(journal: Journal, run: Summary, transcript: bool) -> None:
     with journal.claim(run.id):
-        for folder in (
-            run_folder(run.id),
-            *(state_folder() / kind / short_hash(run.id) for kind in ("scratch", "copies")),
-        ):
-            remove_folder(folder)
+        for kind in ("runs", "scratch", "copies"):
+            remove_folder(state_folder() / kind / short_hash(run.id))
         if transcript:
             journal.delete(run.id)
 

@@ -10,19 +10,18 @@ from typing import Any
 from sprag.agent import Agent
 from sprag.checks.people import record_answer
 from sprag.core.effects import merged
-from sprag.core.errors import RunBusy
-from sprag.core.events import Event, FilesChanged, ModelCalled, RunEnded, RunResumed, TextDelta
+from sprag.core.events import FilesChanged, ModelCalled, RunEnded, RunResumed
 from sprag.core.history import Summary
 from sprag.core.layer import stack
 from sprag.core.run import Listener, Run
 from sprag.core.runner import checked_message
 from sprag.core.steps import call_model
+from sprag.errors import Conflict, RunBusy, UsageError
 from sprag.journal import SqlJournal
 from sprag.journal.feed import Feed, Row
 from sprag.journal.sql import Order
 from sprag.layers.compaction import Compaction
 from sprag.layers.inbox import Inbox, deliver
-from sprag.util.errors import Conflict, UsageError
 from sprag.util.text import Secrets
 from sprag.workspace import undo
 from sprag.workspace.checkpoints import close_checkpoint
@@ -154,13 +153,7 @@ class Session:
                         raise
                 await asyncio.sleep(0.02)
                 found = self.journal.summary(self.id)
-            yield Run(self.id, self.journal, owner, self._hear)
-
-    def _hear(self, event: Event) -> None:
-        if isinstance(event, TextDelta):
-            self.journal.announce(event)
-        if self._listener:
-            self._listener(event)
+            yield Run(self.id, self.journal, owner, self.journal.announcing(self._listener))
 
     def _agent(self) -> Agent:
         if self._make_agent is None:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sprag.core.errors import ModelError
-from sprag.core.messages import Call, Note, Reply, Request, Results, ToolResult, Usage
+from sprag.core.messages import Call, ModelError, Note, Reply, Request, Results, ToolResult, Usage
 
 Step = str | Call | Sequence[str | Call] | Reply | Exception | Callable[[Request], "Step"]
 

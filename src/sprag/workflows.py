@@ -16,15 +16,14 @@ from pydantic_core import to_jsonable_python
 
 from sprag.agent import Agent
 from sprag.checks.people import ask
-from sprag.core.children import start_child
-from sprag.core.errors import RunError, RunFailed
 from sprag.core.events import Event, PrefixStarted, RunEnded, StepFinished, StepStarted
 from sprag.core.layer import Layer, NextRun
 from sprag.core.messages import Call, Reply, Request
 from sprag.core.run import Run, Setup, View
+from sprag.core.runner import start_child
 from sprag.core.tool import call_function
+from sprag.errors import RunError, RunFailed, UsageError
 from sprag.layers.budget import MAX_COST, Budget
-from sprag.util.errors import UsageError
 
 MAX_STEPS = 500
 
@@ -53,11 +52,12 @@ class _Steps(View):
             for name, end in list(self.finished.items()):
                 if end.error and end.error in event.reason:
                     del self.finished[name]
-                    self.started |= {name: end.seq} if end.may_have_acted else {}
+                    if end.may_have_acted:
+                        self.started[name] = end.seq
 
 
 class Flow:
-    """What a workflow gets. A name that comes up again, as in a loop, is numbered in the order of the calls."""
+    """Runs a workflow's agents and steps. A name that comes up again, as in a loop, is numbered in order."""
 
     def __init__(self, run: Run) -> None:
         self.id = run.id
@@ -113,10 +113,11 @@ class Flow:
         return _returns(function).validate_python(end.output, strict=False)
 
     async def close(self, *, cancel: bool) -> None:
-        """When one branch halts the workflow, what is under way in the others still finishes."""
+        """Wait for the branches. When one halts the workflow, what is under way in the others still finishes."""
         while running := [task for task in self._tasks if not task.done()]:
-            for task in running if cancel else ():
-                task.cancel()
+            if cancel:
+                for task in running:
+                    task.cancel()
             await asyncio.gather(*running, return_exceptions=True)
 
 
@@ -138,7 +139,7 @@ def _returns(function: Callable[..., Any]) -> TypeAdapter[Any]:
 
 @dataclass(frozen=True)
 class _Scripted(Layer):
-    """It takes the place of the loop."""
+    """Runs a workflow's function in place of the loop."""
 
     script: Script
 
@@ -172,7 +173,7 @@ class _NoModel:
 
 
 class Workflow(Agent):
-    """It is run, resumed and served as an agent is. The options are those of `Agent`, such as `workspace`."""
+    """An async function that is run, resumed and served as an agent is. It takes the options of `Agent`."""
 
     def __init__(
         self, script: Script, *, max_steps: int = MAX_STEPS, max_cost: float = MAX_COST, **options: Any

@@ -2,7 +2,8 @@
 
 import pytest
 
-from sprag.testing import call
+from sprag import Agent, Hook
+from sprag.testing import ScriptedModel, call
 
 
 @pytest.fixture(autouse=True)
@@ -59,3 +60,45 @@ def test_a_command_says_which_files_it_changed(bash):
 )
 def test_an_invented_path_is_answered_with_the_one_that_it_may_have_meant(play, path, meant):
     assert play(call("read_file", path=path)).results[0].text.endswith(f"such as {meant}")
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        'To see it, I used:\n\n```\nread_file("a.py")\n```\n\nIt sets x to 1.',
+        'The call that failed was:\n```json\n{"name": "write_file", "arguments": {"path": "a"}}\n```',
+        'I called read_file("a.py") and it sets x to 1.',
+        'read_file("a.py") returned three lines.',
+        'Let me explain: I ran `run_bash("ls")` first.',
+        'The log says:\n\n> run_bash("make")\n\nThat was yesterday.',
+        'The parser looks for "<tool_call>" in each reply.',
+        'A model may write this:\n\n    <tool_call>{"name": "run_bash"}</tool_call>\n\nWe reject it.',
+    ],
+)
+def test_an_answer_may_quote_a_call(workspace, answer):
+    assert Agent(ScriptedModel(answer), workspace=workspace).run_sync("Go.").output == answer
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        '```\nread_file("a.py")\n```',
+        '`run_bash("ls")`',
+        'Let me look.\n\n```python\nread_file("a.py")\n```\nThat will show it.',
+        "I'll run `run_bash(command='ls')` now.",
+        'The file is next.\nwrite_file("a.py", "x = f(1) + 2\ny = 2")',
+        '{\n  "name": "look",\n  "arguments": {}\n}',
+    ],
+)
+def test_a_call_that_is_bare_or_announced_is_no_answer(play, workspace, attempt):
+    assert "You wrote a tool call as text" in play(attempt).notes[-1]
+    assert Agent(ScriptedModel(attempt), workspace=workspace, without=["hints"]).run_sync("Go.").output == attempt
+
+
+def test_without_hints_a_slip_gets_no_remedy_and_the_sandbox_is_still_not_blamed(bash):
+    text = bash("./job.py", without=["hints"]).text
+    assert ("python3" in text, "sandbox" in text) == (False, False)
+
+
+def test_a_hook_is_given_no_advice_that_is_meant_for_the_model(bash):
+    assert "Call run_bash" not in bash("true", hooks=[Hook("gate", "before_tool", "./job.py")]).text

@@ -10,9 +10,8 @@ from sprag.journal import SqliteJournal
 from sprag.project import Project
 from sprag.ratchet.ablate import Ablator
 from sprag.ratchet.records import trial_journal
-from sprag.ratchet.statistics import interval, p_lower, upper_bound
 from sprag.ratchet.trials import CostLimit, TrialRunner
-from sprag.ratchet.verdicts import TRIALS, Tally, decide, fill
+from sprag.ratchet.verdicts import TRIALS, Tally, decide, fill, interval, p_lower, upper_bound
 from sprag.testing import ScriptedModel, call
 
 

@@ -12,8 +12,8 @@ from pathlib import Path, PurePath
 from sprag.checks.check import Ask, Check, Point, Verdict
 from sprag.core.effects import Effect
 from sprag.core.run import Run
+from sprag.errors import ToolError
 from sprag.shell.line import Command, parse
-from sprag.util.errors import ToolError
 from sprag.util.paths import NOT_SOURCE
 from sprag.workspace.tree import LARGEST_COPY
 
@@ -30,7 +30,7 @@ IRREVERSIBLE = re.compile(
 
 @dataclass(frozen=True)
 class Approvals(Check):
-    """`ask` and `allow` are globs for tool names and commands. What matches only `allow` runs without asking."""
+    """Asks before a call whose tool or command matches a glob in `ask`, or is risky and matches none in `allow`."""
 
     kind = "approvals"
     ask: Sequence[str] = ()

@@ -8,10 +8,8 @@ from sprag.core.effects import Effect
 from sprag.core.run import Run
 
 HookPoint = Literal["before_tool", "after_tool", "after_edit", "before_commit", "before_stop"]
-Point = (
-    HookPoint
-    | Literal["start", "rewrite", "after_interruption", "subagent_stop", "before_compaction", "after_compaction"]
-)
+_OwnPoint = Literal["start", "rewrite", "after_interruption", "subagent_stop", "before_compaction", "after_compaction"]
+Point = HookPoint | _OwnPoint
 
 
 @dataclass(frozen=True)

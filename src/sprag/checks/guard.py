@@ -18,8 +18,8 @@ import regex
 from pathspec import GitIgnoreSpec
 
 from sprag.core.effects import Effect, FileEffect
+from sprag.errors import UsageError
 from sprag.shell.line import parse
-from sprag.util.errors import UsageError
 from sprag.util.paths import child, matcher, read_document
 from sprag.util.text import short_hash
 
@@ -110,9 +110,8 @@ class Guard:
         try:
             hits = list(KINDS[self.kind].hits(self._value, covered))
         except TimeoutError:
-            return [
-                Hit(f"The guard broke: its pattern took over {SECONDS:g} s. The user must simplify it.", broke=True)
-            ]
+            problem = f"its pattern took over {SECONDS:g} s. The user must simplify it."
+            return [Hit(f"The guard broke: {problem}", broke=True)]
         except Exception as error:
             return [Hit(f"The guard broke with {type(error).__name__}: {error}. The user must mend it.", broke=True)]
         if hits and was_there and any(_RESTORING.match(command.plain) for command in parse(effect.command).commands):
@@ -210,7 +209,7 @@ def _objection(function: Callable[[Effect], Any], effect: Effect) -> list[Hit]:
 
 @dataclass(frozen=True)
 class Kind:
-    """`parse` checks the key's value, or raises `ValueError`. `hits` is given what it returned, and the effect.
+    """A kind of guard. `parse` checks its key's value, or raises `ValueError`; `hits` is given the result.
 
     `looks_at` is "command" for the shell line, "texts" for the files that match the guard's `files`, or "paths" for
     the files that match the key's own globs. `effect.files` holds only those.

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 
 from sprag.checks.check import Check, Fail, Point, Verdict
+from sprag.checks.foresight import rebased
 from sprag.checks.guard import Guard
 from sprag.checks.hook import Hook, prefix_of, report
-from sprag.checks.texts import rebased
 from sprag.core.effects import Effect
 from sprag.core.events import GuardFired, GuardPassed
 from sprag.core.run import Run
@@ -91,13 +91,10 @@ class GuardCheck(Check):
         return []
 
     def _fired(self, run: Run, effect: Effect, evidence: str, failure: Fail) -> list[Verdict]:
+        action = "watched" if self.watched else "put back" if failure.revert else "blocked"
+        model, step, call_id = run.setup.model.name, run.top.summary.steps, effect.call.id if effect.call else None
         event = GuardFired(
-            rule=self.guard.id,
-            evidence=evidence,
-            action="watched" if self.watched else "put back" if failure.revert else "blocked",
-            model=run.setup.model.name,
-            step=run.top.summary.steps,
-            call_id=effect.call.id if effect.call else None,
+            rule=self.guard.id, evidence=evidence, action=action, model=model, step=step, call_id=call_id
         )
         run.top.record(event)
         return [] if self.watched else [failure]

@@ -13,18 +13,17 @@ from pathlib import Path
 from typing import Any, Literal, Self, cast, get_args
 
 from sprag.checks.check import Check, Fail, HookPoint, Point, Verdict
+from sprag.checks.foresight import rebased
 from sprag.checks.guard import Guard
 from sprag.checks.layer import recorded
-from sprag.checks.texts import rebased
 from sprag.core.effects import Effect
-from sprag.core.errors import RunError
 from sprag.core.events import HookRan
 from sprag.core.messages import Call
 from sprag.core.protocols import Output, Workspace
 from sprag.core.run import Run
 from sprag.core.tool import call_function
-from sprag.shell.scripts import scripts
-from sprag.util.errors import UsageError
+from sprag.errors import RunError, UsageError
+from sprag.shell.files import scripts
 from sprag.util.paths import is_dependency, matcher
 from sprag.util.text import clip
 
@@ -201,14 +200,8 @@ def protect_scripts(run: Run, runner: str, names: Iterable[str], folder: Path) -
 
 
 def hook_ran(run: Run, call: Call | None, name: str, on: str, outcome: Outcome, output: str, began: float) -> HookRan:
-    return HookRan(
-        name=name,
-        on=on,
-        outcome=outcome,
-        output=clip(run.mask(output), MAX_OUTPUT),
-        call_id=call.id if call else None,
-        seconds=round(time.monotonic() - began, 3),
-    )
+    output, seconds = clip(run.mask(output), MAX_OUTPUT), round(time.monotonic() - began, 3)
+    return HookRan(name=name, on=on, outcome=outcome, output=output, call_id=call.id if call else None, seconds=seconds)
 
 
 def report(name: str, outcome: Outcome, output: str) -> str:

@@ -9,18 +9,18 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from sprag.checks.check import Ask, Check, Comment, Fail, Halt, Point, Rewrite, Verdict
+from sprag.checks.foresight import foreseen, reader
 from sprag.checks.people import DENIED, ask, with_answer
-from sprag.checks.texts import foreseen, reader, texts_of
 from sprag.core.effects import Change, Effect
-from sprag.core.errors import RunStopped
 from sprag.core.layer import Layer, NextRun, NextTool
 from sprag.core.messages import Call, ToolResult
 from sprag.core.run import Run, Setup
+from sprag.errors import RunStopped, ToolError
 from sprag.shell.line import parse
-from sprag.util.errors import ToolError
 from sprag.util.text import clip, some
 from sprag.workspace.checkpoints import changes_by, checkpoint, store_of
 from sprag.workspace.commits import Branches, take_out_of_git
+from sprag.workspace.diffs import texts_of
 from sprag.workspace.undo import Origins, revert
 
 BLOCKED = "The call did not run. {reports}"
@@ -36,7 +36,7 @@ _KINDS = ("claude_hooks", "hooks", "guards", "approvals")
 
 @dataclass(frozen=True)
 class Checks(Layer):
-    """Without `checkpoints`, a call's changes are still recorded if some check judges them.
+    """Runs the checks, and takes checkpoints. With `checkpoints` off, it takes them only if a check needs them.
 
     If a run has several of these layers, as a subagent may, they act as one: the outermost judges the answer, and the
     innermost judges the calls. So no order of layers can hide anything from a check.
@@ -164,8 +164,8 @@ def _commits_and_pushes(line: str) -> bool:
     return {"git commit", "git push"} <= {" ".join(command.plain.split()[:2]) for command in parse(line).commands}
 
 
-def _is_read(run: Run, path: str) -> bool:
-    return any(check.reads(run, path) for check in _checks(run))
+def _is_read(run: Run, point: Point, path: str) -> bool:
+    return any(check.reads(run, path) for check in _checks(run, point))
 
 
 def _before(run: Run, call: Call) -> Effect:
@@ -176,7 +176,7 @@ def _before(run: Run, call: Call) -> Effect:
     root = run.workspace.root
     effect = replace(effect, paths=[os.path.relpath(os.path.realpath(root / path), root)])
     with suppress(ToolError):
-        if effect.edit and _is_read(run, effect.paths[0]):
+        if effect.edit and _is_read(run, "before_tool", effect.paths[0]):
             run.workspace.locate(path, write=True, approved=True)
             return foreseen(effect, root, reader(root))
     return effect
@@ -186,7 +186,7 @@ def _after(run: Run, effect: Effect, changes: Sequence[Change], result: ToolResu
     """The call's effect with what it really changed."""
     paths = result.changed if result else [change.path for change in changes if not change.of_a_folder]
     effect = replace(effect, result=result, paths=paths or effect.paths)
-    if effect.edit or not (wanted := [change for change in changes if _is_read(run, change.path)]):
+    if effect.edit or not (wanted := [change for change in changes if _is_read(run, "after_edit", change.path)]):
         return effect
     return replace(effect, files=list(texts_of(wanted, store_of(run).objects)))
 

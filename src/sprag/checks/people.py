@@ -4,12 +4,11 @@ import asyncio
 from dataclasses import replace
 from typing import Literal
 
-from sprag.core.errors import RunWaiting
 from sprag.core.events import Answered, Asked, Event, RunResumed
 from sprag.core.messages import Call, ToolResult
 from sprag.core.run import Run, View
 from sprag.core.tool import call_function
-from sprag.util.errors import Conflict
+from sprag.errors import Conflict, RunWaiting
 from sprag.util.text import clean, map_strings
 
 DENIED = "The user did not allow this call, so it did not run. Don't try to do the same thing another way."

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from sprag.cli import changes, options, rules, run, runs, serve, setup, trials
+from sprag.cli import options, rules, run, runs, serve, setup, trials
 
 
 class _Commands(click.Group):
@@ -21,7 +21,7 @@ class _Commands(click.Group):
             if os.environ.get("SPRAG_DEBUG"):
                 raise
             from sprag.cli.terminal import complain
-            from sprag.util.errors import SpragError
+            from sprag.errors import SpragError
 
             known = isinstance(error, SpragError)
             complain(str(error) if known else f"{type(error).__name__}: {error} (SPRAG_DEBUG=1 shows the traceback)")
@@ -55,7 +55,7 @@ def cli(context: click.Context, /, workspace: str | None, run_name: str | None, 
         raise click.UsageError(f"Put the options after `{context.invoked_subcommand}`.")
 
 
-for module in (run, runs, changes, rules, trials, serve, setup):
+for module in (run, runs, rules, trials, serve, setup):
     for command in module.COMMANDS:
         cli.add_command(command)
 

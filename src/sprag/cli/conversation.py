@@ -10,19 +10,19 @@ from typing import Any
 import click
 
 from sprag.agent import Agent
-from sprag.cli.changes import report
 from sprag.cli.foreground import find_run, introduce
 from sprag.cli.learn import learn_from
 from sprag.cli.live import LiveProgress
 from sprag.cli.progress import closing_line
 from sprag.cli.prompts import ask_in_place, message_prompt
+from sprag.cli.runs import report
 from sprag.cli.terminal import can_prompt, complain, one_line, say, show_diff
 from sprag.core.runner import checked_id
+from sprag.errors import SpragError, UsageError
 from sprag.journal import SqlJournal, open_journal
 from sprag.project import Options, Project, RunSettings
 from sprag.ratchet.learn import Proposal
 from sprag.session import Session
-from sprag.util.errors import SpragError, UsageError
 
 _KEYS = "Enter sends. Alt-Enter, Ctrl-J or a final \\ starts a new line. Ctrl-C interrupts a step. Ctrl-D leaves."
 
@@ -41,7 +41,7 @@ def converse(workspace: str | None, run_name: str | None, overrides: dict[str, A
 
 
 class Conversation:
-    """A method named `do_NAME` is the command `/NAME`, and its docstring is its help."""
+    """The prompt and its commands. A method named `do_NAME` is `/NAME`, and its docstring is its help."""
 
     def __init__(self, stored: RunSettings, journal: SqlJournal, id: str, runner: asyncio.Runner) -> None:
         self.stored = stored
@@ -138,14 +138,8 @@ class Conversation:
         project = Project(self.stored.project.root, self.stored.project.workspace)
         with suppress(click.Abort):
             proposal = Proposal("", incident=complaint)
-            learn_from(
-                self.journal,
-                self.session.summary,
-                proposal,
-                drafted=True,
-                model=self.agent.setup.model,
-                project=project,
-            )
+            run, model = self.session.summary, self.agent.setup.model
+            learn_from(self.journal, run, proposal, drafted=True, model=model, project=project)
 
     def do_continue(self, _: str) -> None:
         """Go on after an interruption or a failure, with no new message."""

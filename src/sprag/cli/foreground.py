@@ -14,15 +14,14 @@ from sprag.agent import Agent
 from sprag.checks.people import Questions
 from sprag.cli.progress import Progress, closing_line
 from sprag.cli.terminal import can_prompt, inert, print_json, say
-from sprag.core.errors import RunBusy, RunError, RunWaiting
 from sprag.core.events import Event, TextDelta
 from sprag.core.history import Summary
 from sprag.core.protocols import Journal
 from sprag.core.run import Listener
 from sprag.core.runner import Result
+from sprag.errors import RunBusy, RunError, RunWaiting, UsageError
 from sprag.project import Project, RunSettings
 from sprag.project.branch import Branch
-from sprag.util.errors import UsageError
 from sprag.workspace.boundary import check_workspace
 from sprag.workspace.sandbox import choose_tier
 
@@ -30,7 +29,7 @@ Start = Callable[[Listener], Awaitable[Result]]
 
 
 def find_run(journal: Journal, name: str) -> Summary:
-    """By id, by a unique prefix of one, or `last`: this project's latest if it has any."""
+    """Find a run by its id, a unique prefix of one, or `last`: this project's latest if it has any."""
     if name == "last":
         found = journal.runs(project=str(Project.find().root), limit=1) or journal.runs(limit=1)
     else:
@@ -104,18 +103,13 @@ def run_in_foreground(agent: Agent, run_id: str, start: Start, *, as_json: bool 
         code = error.exit_code if isinstance(error, RunError) else 130
     else:
         code = 0
-        if not as_json:
-            _print_answer(str(result.output), progress)
+        just_streamed = sys.stdout.isatty() and sys.stderr.isatty() and progress.last_text == str(result.output)
+        if not (as_json or just_streamed):
+            click.echo(inert(str(result.output)))
     if summary := agent.journal.summary(run_id):
         say(closing_line(summary), err=True, fg="red" if code else "green")
     gc.freeze()
     return code
-
-
-def _print_answer(answer: str, progress: Progress) -> None:
-    just_streamed = sys.stdout.isatty() and sys.stderr.isatty() and progress.last_text == answer
-    if not just_streamed:
-        click.echo(inert(answer))
 
 
 async def until_signalled(running: Awaitable[Result]) -> Result:

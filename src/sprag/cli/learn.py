@@ -12,19 +12,16 @@ from sprag.cli.terminal import can_prompt, confirm, one_line, print_json, say
 from sprag.core.history import Summary
 from sprag.core.messages import Model
 from sprag.core.protocols import Journal
+from sprag.errors import UsageError
 from sprag.project import Options, Project
 from sprag.project.loading import connect
-from sprag.ratchet import lines
 from sprag.ratchet.ablate import STEPS, TRIES_TO_REPRODUCE, Ablator
-from sprag.ratchet.backtest import Backtest
+from sprag.ratchet.backtest import Backtest, RecordedRun
 from sprag.ratchet.cases import load_cases
-from sprag.ratchet.drafting import draft
 from sprag.ratchet.learn import Learner, Lesson, Proposal
-from sprag.ratchet.overview import find_rule
-from sprag.ratchet.recorded_run import RecordedRun
 from sprag.ratchet.records import trial_journal
+from sprag.ratchet.rules import file_for_lines, find_rule
 from sprag.ratchet.trials import CostLimit, TrialRunner
-from sprag.util.errors import UsageError
 from sprag.util.text import counted, some
 
 _HITS_SHOWN = 10
@@ -49,11 +46,7 @@ def learn_from(
     if drafted:
         drafter = _drafter(project, model, run) if model is None or isinstance(model, str) else model
         say(f"{drafter.name} is reading the run…", err=True, dim=True)
-        given = proposal
-        found = asyncio.run(
-            draft(drafter, learner.record, given.incident, lambda it: learner.objection(given.filled_from(it)))
-        )
-        proposal = given.filled_from(found)
+        proposal = asyncio.run(learner.drafted(drafter, proposal, proposal.incident))
     lesson = learner.prove(proposal)
     _show(lesson, project, err=as_json)
     confirm("Save this?", yes=yes)
@@ -64,19 +57,12 @@ def learn_from(
         _reproduce(journal, Project(project.root, project.workspace), lesson.id, err=as_json)
     if as_json:
         step = lesson.mistake.step if lesson.mistake else None
-        print_json(
-            {
-                "id": lesson.id,
-                "line": lesson.line,
-                "step": step,
-                "files": list(lesson.cut.files),
-                "backtest": lesson.backtest,
-            }
-        )
+        files = list(lesson.cut.files)
+        print_json({"id": lesson.id, "line": lesson.line, "step": step, "files": files, "backtest": lesson.backtest})
 
 
 def _drafter(project: Project, name: str | None, run: Summary) -> Model:
-    """The usual choice; if there is none, the run's own."""
+    """The model that drafts a rule: the usual choice, or if there is none, the run's own."""
     try:
         return connect(Options(name), project.settings)
     except UsageError:
@@ -90,7 +76,7 @@ def _show(lesson: Lesson, project: Project, *, err: bool) -> None:
     if lesson.mistake:
         tell(f"The mistake is at step {lesson.mistake.step}: {one_line(describe(lesson.mistake.call), 100)}")
     if lesson.line:
-        tell(f"\n{lines.target(project).name} gets:", bold=True)
+        tell(f"\n{file_for_lines(project).name} gets:", bold=True)
         tell(f"+ {lesson.line}", fg="green")
         tell(f"\n.sprag/rules/{lesson.id}.toml:", bold=True)
         tell(textwrap.indent(lesson.rule_file.strip(), "  "))
@@ -103,10 +89,7 @@ def _show(lesson: Lesson, project: Project, *, err: bool) -> None:
         tell(f"  ! {lack}", fg="yellow")
     if lesson.backtest:
         allowed = sum(example.expect == "allow" for example in lesson.examples)
-        tell(
-            f"\n✓ The guard fires on the incident{', and on no allowed example' * bool(allowed)}.",
-            fg="green",
-        )
+        tell(f"\n✓ The guard fires on the incident{', and on no allowed example' if allowed else ''}.", fg="green")
         show_backtest(lesson.backtest, most=_HITS_SHOWN, err=err)
     elif lesson.line:
         tell("\nThis rule has no guard: the agent is told, but nothing stops it.", fg="yellow")
@@ -114,17 +97,10 @@ def _show(lesson: Lesson, project: Project, *, err: bool) -> None:
 
 def show_backtest(found: Backtest, *, most: int | None = None, err: bool = False) -> None:
     searched = f"{counted(found.calls, 'call')} of {counted(found.runs, 'run')}"
-    say(
-        f"Backtest: {counted(len(found.hits), 'hit')} in {searched}.",
-        bold=True,
-        err=err,
-    )
+    say(f"Backtest: {counted(len(found.hits), 'hit')} in {searched}.", bold=True, err=err)
     for hit in found.hits[-most:] if most else found.hits:
         where = f"{hit.time.astimezone():%Y-%m-%d} {hit.run} step {hit.step}"
-        say(
-            f"  {where} {some(hit.rules)}: {one_line(hit.evidence, 100)}",
-            err=err,
-        )
+        say(f"  {where} {some(hit.rules)}: {one_line(hit.evidence, 100)}", err=err)
     for rule, why in found.skipped.items():
         say(f"  ! {rule} was skipped: {why}", fg="yellow", err=err)
 

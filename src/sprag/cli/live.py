@@ -19,7 +19,7 @@ _MOST_DIFFS = 5
 
 
 def _rendered(text: str) -> Markdown:
-    """With HTML off, `List<int>` stays visible. A link shows where it leads."""
+    """Render Markdown with HTML off, so that `List<int>` stays visible. A link shows where it leads."""
     markdown = Markdown("", hyperlinks=False, code_theme="ansi_dark")
     markdown.parsed = MarkdownIt(options_update={"html": False}).enable(["strikethrough", "table"]).parse(inert(text))
     for token in (inner for outer in markdown.parsed for inner in outer.children or []):
@@ -52,7 +52,7 @@ class LiveProgress(Progress):
         return self.live
 
     def stream(self, text: str) -> None:
-        """Finished paragraphs are printed for good, so only the last one is drawn again and again."""
+        """Show streamed text. Finished paragraphs are printed for good, so only the last is redrawn."""
         self.streamed += text
         self.unfinished += text
         done, _, rest = self.unfinished.rpartition("\n\n")
@@ -76,12 +76,12 @@ class LiveProgress(Progress):
 
     def _show_changes(self, event: events.FilesChanged) -> None:
         self.end_stream()
-        taken_back = event.cause in ("rollback", "guard")
+        taken_back = event.cause == "rollback"
         files = [change for change in event.changes if not change.of_a_folder]
         for file in diffs(objects_of(self.workspace), files[:_MOST_DIFFS]):
             lines = file.diff.splitlines()
             body = lines[next((index for index, line in enumerate(lines) if line.startswith("@@")), 1) :]
-            self.line(f"  {file.status} {file.path}{' (taken back)' * taken_back}", bold=True)
+            self.line(f"  {file.status} {file.path}{' (taken back)' if taken_back else ''}", bold=True)
             if body and not taken_back:
                 show_diff("\n".join(line[:300] for line in body[:_MOST_DIFF_LINES]), err=True)
                 if len(body) > _MOST_DIFF_LINES:

@@ -1,9 +1,13 @@
-"""Options that several commands share."""
+"""Options that several commands share, and what they name. That is imported only when a command runs."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+if TYPE_CHECKING:
+    from sprag.journal import SqlJournal
+    from sprag.project import Project
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,3 +30,15 @@ def overrides(command: F) -> F:
     for option in reversed(_OVERRIDES):
         command = option(command)
     return command
+
+
+def find_project(workspace: str | None = None) -> "Project":
+    from sprag.project import Project
+
+    return Project.find(workspace)
+
+
+def the_journal() -> "SqlJournal":
+    from sprag.journal import open_journal
+
+    return open_journal()

@@ -34,7 +34,7 @@ def describe(call: Call) -> str:
 
 
 class Progress:
-    """Live, it writes to stderr and shortens results. With `whole`, it writes everything to stdout."""
+    """Prints events: live, to stderr with results shortened; or with `whole`, in full to stdout."""
 
     def __init__(self, *, whole: bool = False) -> None:
         self.whole = whole
@@ -119,9 +119,10 @@ class Progress:
         if call_id not in self.announced and (call := self.calls.get(call_id)):
             self.announced.add(call_id)
             self.line(f"● {describe(call) if self.whole else one_line(describe(call), 200)}", fg="cyan")
-            for key, value in call.input.items() if self.whole else ():
-                if not describe(call).endswith(str(value)) and not describe(call).endswith("}"):
-                    self.block(f"{key}:\n{value}" if "\n" in str(value) else f"{key}: {value}", fg="cyan", dim=True)
+            if self.whole and not describe(call).endswith("}"):
+                for key, value in call.input.items():
+                    if not describe(call).endswith(str(value)):
+                        self.block(f"{key}:\n{value}" if "\n" in str(value) else f"{key}: {value}", fg="cyan", dim=True)
 
     def finished(self, event: events.CallFinished) -> None:
         if event.call_id not in self.calls:

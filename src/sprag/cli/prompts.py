@@ -20,7 +20,7 @@ from sprag.util.text import Secrets, short_hash
 
 
 async def ask_in_place(asked: Asked) -> Answer:
-    """Ctrl-D leaves the run waiting. Ctrl-C interrupts it."""
+    """Ask on the terminal. Ctrl-D leaves the run waiting, and Ctrl-C interrupts it."""
     say(asked.describe(), err=True, fg="yellow")
     # What was typed before the question appeared is no answer to it.
     termios.tcflush(sys.stdin, termios.TCIFLUSH)

@@ -48,17 +48,14 @@ def learn(
     """Turn a run's mistake into a line of AGENTS.md, a guard and a case."""
     from sprag.cli.foreground import find_run
     from sprag.cli.learn import learn_from
-    from sprag.journal import open_journal
     from sprag.ratchet.learn import Proposal
 
-    values = {key: value for key in _GUARD_KEYS if (value := given.pop(key))}
-    guard = {
-        key: (value[0] if len(value) == 1 else list(value)) if isinstance(value, tuple) else value
-        for key, value in values.items()
-    }
+    guard = {key: value for key in _GUARD_KEYS if (value := given.pop(key))}
+    for key in guard.keys() & {"files", "protects"}:
+        guard[key] = guard[key][0] if len(guard[key]) == 1 else list(guard[key])
     if case_only and (guard or given["rule"]):
         raise click.UsageError("--case-only takes no rule or guard.")
-    journal = open_journal()
+    journal = options.the_journal()
     run = find_run(journal, run_name)
     if case_only and not given["id"]:
         given["id"] = f"run-{run.id}".replace(".", "-").replace(":", "-").replace("@", "-")[:64]
@@ -80,10 +77,9 @@ def learn(
 @options.as_json
 def check(junit: str | None, strict: bool, as_json: bool) -> None:
     """Prove that each incident is still blocked and each example still judged rightly. It calls no model."""
-    from sprag.project import Project
     from sprag.ratchet import check
 
-    found = check.check(Project.find())
+    found = check.check(options.find_project())
     counts = {status: sum(result.status == status for result in found) for status in _MARKS}
     if junit:
         Path(junit).parent.mkdir(parents=True, exist_ok=True)
@@ -94,7 +90,7 @@ def check(junit: str | None, strict: bool, as_json: bool) -> None:
     elif junit != "-":
         for result in found:
             mark, colour = _MARKS[result.status]
-            say(f"{mark} {result.subject}: {result.name}{': ' * bool(result.detail)}{result.detail}", fg=colour)
+            say(": ".join(filter(None, [f"{mark} {result.subject}", result.name, result.detail])), fg=colour)
         say(f"{counts['passed']} hold, {counts['failed']} don't, {counts['warning']} warnings.", bold=True)
     sys.exit(1 if counts["failed"] or (strict and counts["warning"]) else 0)
 
@@ -105,14 +101,12 @@ def check(junit: str | None, strict: bool, as_json: bool) -> None:
 def backtest(rule: str | None, as_json: bool) -> None:
     """Show where the guards would have fired in this project's past runs."""
     from sprag.cli.learn import show_backtest
-    from sprag.journal import open_journal
-    from sprag.project import Project
     from sprag.ratchet.backtest import backtest
-    from sprag.ratchet.overview import find_rule
+    from sprag.ratchet.rules import find_rule
 
-    project = Project.find()
+    project = options.find_project()
     rules = [find_rule(project, rule)] if rule else project.rules
-    found = backtest(open_journal(), project, [each.guard for each in rules if each.guard])
+    found = backtest(options.the_journal(), project, [each.guard for each in rules if each.guard])
     if as_json:
         print_json(found)
     else:
@@ -126,21 +120,17 @@ def rules(context: click.Context, /, as_json: bool) -> None:
     """List the rules, each with its incident, firings, cost and verdicts."""
     if context.invoked_subcommand:
         return
-    from sprag.journal import open_journal
-    from sprag.project import Project
-    from sprag.ratchet.overview import rule_statuses
+    from sprag.ratchet.rules import rule_statuses
 
-    found = rule_statuses(open_journal(), Project.find())
+    found = rule_statuses(options.the_journal(), options.find_project())
     if as_json:
         print_json({"rules": found})
         return
     if not found:
         say('There are no rules yet. After a mistake, run: sprag learn last "what went wrong"')
     for rule in found:
-        say(
-            f"{rule.id}{' (keep)' * rule.keep}: {rule.line or ('line retired' if rule.retired else 'no line')}",
-            bold=True,
-        )
+        line = rule.line or ("line retired" if rule.retired else "no line")
+        say(f"{rule.id}{' (keep)' if rule.keep else ''}: {line}", bold=True)
         age = "age unknown" if rule.age_days is None else f"{rule.age_days} days old"
         last = f", last on {rule.last_firing.astimezone():%Y-%m-%d}" if rule.last_firing else ""
         say(f"  {age} · guard: {rule.guard or 'none'} · firings: {rule.firings}{last} · ~{rule.tokens} tokens a turn")
@@ -154,10 +144,10 @@ def rules(context: click.Context, /, as_json: bool) -> None:
 @click.option("--guard", is_flag=True, help="Remove the guard too.")
 def retire(id: str, guard: bool) -> None:
     """Remove a rule's line from AGENTS.md, which is what costs tokens. Its case stays."""
-    from sprag.project import Project
-    from sprag.ratchet.overview import retire
 
-    say(retire(Project.find(), id, guard=guard))
+    from sprag.ratchet.rules import retire
+
+    say(retire(options.find_project(), id, guard=guard))
 
 
 @click.command("import")
@@ -165,17 +155,17 @@ def retire(id: str, guard: bool) -> None:
 @options.as_json
 def import_(path: Path | None, as_json: bool) -> None:
     """Read Claude Code's transcripts into this project's runs. Default: its transcripts of this project."""
-    from sprag.journal import open_journal
-    from sprag.project import Project
     from sprag.ratchet.importer import import_transcript, transcripts
 
-    journal, root = open_journal(), Project.find().root
+    journal, root = options.the_journal(), options.find_project().root
     found = [import_transcript(journal, root, file) for file in transcripts(path, root)]
     if as_json:
         print_json({"transcripts": found})
-    for each in () if as_json else found:
-        counts = f", {each.calls} calls" * bool(each.calls) + f", {each.skipped} unreadable lines" * bool(each.skipped)
-        say(f"{each.status} {Path(each.path).name}{f' as {each.run}' * (each.status != 'empty')}{counts}")
+    else:
+        for each in found:
+            facts = [f"{each.status} {Path(each.path).name}" + ("" if each.status == "empty" else f" as {each.run}")]
+            counts = {"calls": each.calls, "unreadable lines": each.skipped}
+            say(", ".join([*facts, *(f"{count} {what}" for what, count in counts.items() if count)]))
     if all(each.status == "empty" for each in found):
         raise click.UsageError("That holds no conversation of Claude Code's.")
 

@@ -20,12 +20,13 @@ def run(task: str, workspace: str | None, run_id: str | None, as_json: bool, **o
     """Do one task. With `-` as the task, read it from stdin."""
     from sprag.cli.foreground import agent_for, run_in_foreground
     from sprag.core.runner import checked_id, checked_message
-    from sprag.journal import open_journal
-    from sprag.project import Options, Project, RunSettings
+    from sprag.project import Options, RunSettings
 
     task = checked_message(sys.stdin.buffer.read().decode("utf-8-sig", "replace") if task == "-" else task)
     id = checked_id(run_id)
-    with agent_for(RunSettings(Project.find(workspace), Options(**overrides)), id, open_journal()) as agent:
+    with agent_for(
+        RunSettings(options.find_project(workspace), Options(**overrides)), id, options.the_journal()
+    ) as agent:
         sys.exit(run_in_foreground(agent, id, lambda listen: agent.run(task, id=id, on_event=listen), as_json=as_json))
 
 
@@ -39,12 +40,11 @@ def run(task: str, workspace: str | None, run_id: str | None, as_json: bool, **o
 def resume(run_name: str, message: str | None, approve: bool, deny: bool, as_json: bool, **overrides: Any) -> None:
     """Continue a run, with its stored settings. RUN is an id, the start of one, or `last`."""
     from sprag.cli.foreground import agent_for, find_run, run_in_foreground
-    from sprag.journal import open_journal
     from sprag.project import Options, RunSettings
 
     if approve and deny:
         raise click.UsageError("Give either --approve or --deny.")
-    journal = open_journal()
+    journal = options.the_journal()
     found = find_run(journal, run_name)
     with agent_for(RunSettings.of(journal, found, Options(**overrides)), found.id, journal) as agent:
         resuming = partial(agent.resume, found.id, message, approve=approve if approve or deny else None)

@@ -37,13 +37,13 @@ def _extra(name: str) -> Iterator[None]:
 
 
 def _prepare(agent_name: str | None, temporal: str | None, overrides: dict[str, Any]) -> "Agent | None":
-    from sprag.journal import SqliteJournal, open_journal
-    from sprag.workers.sources import import_agent
+    from sprag.journal import SqliteJournal
+    from sprag.workers.worker import import_agent
 
     if agent_name and any(overrides.values()):
         raise click.UsageError("With --agent, set the model and the limits on the agent itself.")
     agent = import_agent(agent_name) if agent_name else None
-    if temporal and isinstance(agent.journal if agent else open_journal(), SqliteJournal):
+    if temporal and isinstance(agent.journal if agent else options.the_journal(), SqliteJournal):
         raise click.UsageError("A cluster needs a shared journal. Set SPRAG_JOURNAL=postgresql://...")
     return agent
 
@@ -76,7 +76,7 @@ def serve(
     from contextlib import suppress
 
     from sprag.cli.foreground import introduce
-    from sprag.project import Options, Project
+    from sprag.project import Options
 
     with _extra("server"):
         from sprag.server import Service, bind, serve
@@ -95,7 +95,7 @@ def serve(
         options=Options(**overrides),
     )
     if agent is None and not temporal:
-        introduce(service.serving.runs.agent, Project.find())
+        introduce(service.serving.runs.agent, options.find_project())
     listener, url = bind(host, port)
     if os.environ.get("SPRAG_TOKEN"):
         say(f"Serving at {url}/ with the token in SPRAG_TOKEN.")
@@ -116,16 +116,15 @@ def worker(temporal: str, agent_name: str | None, concurrency: int | None, queue
     import asyncio
     import signal
 
-    from sprag.journal import SqlJournal, open_journal
+    from sprag.journal import SqlJournal
     from sprag.project import Options
-    from sprag.workers.sources import AgentSource
-    from sprag.workers.worker import Worker, default_concurrency
+    from sprag.workers.worker import AgentSource, Worker, default_concurrency
 
     with _extra("cluster"):
-        from sprag.server.listening import allow_many_runs
+        from sprag.server.service import allow_many_runs
         from sprag.workers.temporal import connect, work_for
     agent = _prepare(agent_name, temporal, overrides)
-    journal = agent.journal if agent else open_journal()
+    journal = agent.journal if agent else options.the_journal()
     assert isinstance(journal, SqlJournal)
     source = AgentSource(journal, agent, Options(**overrides))
     slots = concurrency or default_concurrency(source())

@@ -21,11 +21,10 @@ _MARKS = {"ok": ("✓", "green"), "warning": ("!", "yellow"), "problem": ("✗",
 @options.as_json
 def init(workspace: str | None, claude_code: bool, as_json: bool) -> None:
     """Write AGENTS.md and sprag.toml, with the checks that pass today. It overwrites nothing."""
-    from sprag.project import Project
     from sprag.project.scaffold import initialise
     from sprag.ratchet.claude_code import register
 
-    project = Project.find(workspace)
+    project = options.find_project(workspace)
     reports = chain([register(project.root)] if claude_code else [], initialise(project))
     if as_json:
         print_json({"reports": list(reports)})
@@ -39,11 +38,11 @@ def init(workspace: str | None, claude_code: bool, as_json: bool) -> None:
 @options.as_json
 def doctor(workspace: str | None, model: str | None, as_json: bool) -> None:
     """Check the settings, model, sandbox and hooks. It runs each hook, and sends the model one tiny request."""
-    from sprag.project import Options, Project
+    from sprag.project import Options
     from sprag.project.diagnosis import diagnose
 
     findings = []
-    for finding in diagnose(Project.find(workspace), Options(model)):
+    for finding in diagnose(options.find_project(workspace), Options(model)):
         findings.append(finding)
         if not as_json:
             mark, colour = _MARKS[finding.status]
@@ -60,9 +59,8 @@ def doctor(workspace: str | None, model: str | None, as_json: bool) -> None:
 @click.option("--yes", is_flag=True, help="Don't ask.")
 def trust(workspace: str | None, yes: bool) -> None:
     """Accept the project's settings that reach beyond the sandbox. If they change, they wait again."""
-    from sprag.project import Project
 
-    project = Project.find(workspace)
+    project = options.find_project(workspace)
     if not project.unsafe:
         say("Nothing in this project needs your trust.")
         return

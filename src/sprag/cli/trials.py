@@ -1,7 +1,6 @@
 """The commands that rerun cases on a live model."""
 
 import sys
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -28,21 +27,18 @@ def _progress(text: str) -> None:
     say(text, err=True, dim=True)
 
 
-def _announce(estimates: Iterable[float | None], trials: str, limit: "CostLimit") -> None:
-    known = list(estimates)
-    if None in known:
+def _announce(estimates: list[float | None], trials: str, limit: "CostLimit") -> None:
+    if None in estimates:
         say(f"{trials}. The estimated cost is unknown, as is the price, so --max-cost can't stop them.", err=True)
     else:
-        say(
-            f"{trials}. Estimated cost: up to about ${sum(filter(None, known)):.2f}. They stop at ${limit.dollars:g}.",
-            err=True,
-        )
+        total = sum(filter(None, estimates))
+        say(f"{trials}. Estimated cost: up to about ${total:.2f}. They stop at ${limit.dollars:g}.", err=True)
 
 
 def _finish(limit: "CostLimit") -> None:
     from sprag.cli.progress import dollars
 
-    say(f"Spent: {dollars(limit.cost)}.{' The cost limit was reached.' * limit.reached}", err=True)
+    say(f"Spent: {dollars(limit.cost)}.{' The cost limit was reached.' if limit.reached else ''}", err=True)
     sys.exit(3 if limit.reached else 0)
 
 
@@ -62,26 +58,23 @@ def ablate(
     """Measure whether a model still needs each rule: needed, line-suffices, obsolete or inconclusive."""
     import asyncio
 
-    from sprag.journal import open_journal
-    from sprag.project import Project
+    from sprag.errors import UsageError
     from sprag.ratchet.ablate import Ablator
-    from sprag.ratchet.overview import find_rule
     from sprag.ratchet.records import trial_journal
+    from sprag.ratchet.rules import find_rule
     from sprag.ratchet.trials import CostLimit, TrialRunner, trial_model
-    from sprag.util.errors import UsageError
 
-    project = Project.find()
+    project = options.find_project()
     if not (rules := [find_rule(project, id) for id in ids] or project.rules):
         raise UsageError("There are no rules to ablate. `sprag learn` makes one.")
     live, limit = trial_model(project, model), CostLimit(max_cost or project.settings.limits.max_cost)
     jobs = jobs or (1 if live.name.startswith("ollama:") else 4)
-    ablator = Ablator(project, open_journal(), TrialRunner(trial_journal(), limit), jobs=jobs, show=_progress, **how)
-    length = "each a whole run" if ablator.from_start else f"of at most {ablator.steps} steps"
-    _announce(
-        (ablator.estimate(rule, live) for rule in rules),
-        f"{2 * ablator.trials * len(rules)} trials {length} on {live.name}",
-        limit,
+    ablator = Ablator(
+        project, options.the_journal(), TrialRunner(trial_journal(), limit), jobs=jobs, show=_progress, **how
     )
+    length = "each a whole run" if ablator.from_start else f"of at most {ablator.steps} steps"
+    estimates = [ablator.estimate(rule, live) for rule in rules]
+    _announce(estimates, f"{2 * ablator.trials * len(rules)} trials {length} on {live.name}", limit)
     found = []
     for rule in rules:
         found.append(asyncio.run(ablator.ablate(rule, live)))
@@ -125,15 +118,15 @@ def eval_(
     import asyncio
     from fnmatch import fnmatch
 
-    from sprag.project import Options, Project, load_agent
+    from sprag.errors import UsageError
+    from sprag.project import Options, load_agent
     from sprag.ratchet.ablate import WHOLE_RUN_STEPS
     from sprag.ratchet.cases import load_cases
     from sprag.ratchet.evaluate import Evaluator, compared
     from sprag.ratchet.records import trial_journal
     from sprag.ratchet.trials import Arm, CostLimit, TrialRunner, estimate, trial_model
-    from sprag.util.errors import UsageError
 
-    project = Project.find()
+    project = options.find_project()
     cases = [
         case for id, case in load_cases(project).items() if not ids or any(fnmatch(id, glob.lower()) for glob in ids)
     ]
@@ -146,11 +139,8 @@ def eval_(
         load_agent(project, Options(without=without), model=arms[0].model)
         arms.append(Arm(arms[0].model, without, steps=max_steps))
     limit, count = CostLimit(max_cost or project.settings.limits.max_cost), trials * len(cases)
-    _announce(
-        (estimate(arm.model, count, min(max_steps or WHOLE_RUN_STEPS, WHOLE_RUN_STEPS)) for arm in arms),
-        f"{count * len(arms)} trials",
-        limit,
-    )
+    steps = min(max_steps or WHOLE_RUN_STEPS, WHOLE_RUN_STEPS)
+    _announce([estimate(arm.model, count, steps) for arm in arms], f"{count * len(arms)} trials", limit)
     jobs = jobs or (1 if any(arm.model.name.startswith("ollama:") for arm in arms) else 4)
     evaluator = Evaluator(project, TrialRunner(trial_journal(), limit), trials, jobs, _progress)
     reports = [asyncio.run(evaluator.evaluate(cases, arm)) for arm in arms]
@@ -181,7 +171,7 @@ def _show_evaluation(report: dict[str, Any]) -> None:
     for row in report["cases"]:
         say(f"  {row['case']}: {row.get('skipped') or rates(row)}")
     for row in report["hooks"]:
-        idle = ", a candidate for removal" * row["candidate_for_removal"]
+        idle = ", a candidate for removal" if row["candidate_for_removal"] else ""
         say(f"  {row['kind']} {row['name']}: {counted(row['firings'], 'firing')}{idle}")
     for row in report["worse"]:
         say(f"  ! {row['case']} got worse: {row['now']}, from {row['before']} (p = {row['p']:.2g})", fg="yellow")

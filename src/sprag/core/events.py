@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from sprag.core.effects import Change
-from sprag.core.errors import Status
 from sprag.core.messages import Call, Message, Note, Reply, ToolResult, ToolSpec, Usage
+from sprag.errors import Status
 
 # Format 1 stores a call's key under the name "place".
 _CALL_KEY = Field(validation_alias=AliasChoices("call_key", "place"), serialization_alias="place")
@@ -42,7 +42,7 @@ def decode(text: str) -> Event:
 
 
 class RunStarted(Event):
-    """`settings` is what the command line needs to resume the run as it was started."""
+    """The first event. `settings` is what the command line needs to resume the run as it was started."""
 
     type: Literal["run_started"] = "run_started"
     task: str
@@ -72,7 +72,7 @@ class RunEnded(Event):
 
 
 class PrefixStarted(Event):
-    """From here until the next one, each request extends the last. `messages`, if given, replace the history."""
+    """A new prompt, which each later request extends. `messages`, if given, replace the history."""
 
     type: Literal["prefix_started"] = "prefix_started"
     cause: str
@@ -121,7 +121,7 @@ class CallStarted(Event):
 
 
 class CallFinished(Event):
-    """`interrupted`: the call started before a crash, and nobody knows how it ended."""
+    """A call's result. If `interrupted`, it started before a crash, and nobody knows how it ended."""
 
     type: Literal["call_finished"] = "call_finished"
     call_id: str
@@ -166,7 +166,7 @@ class FilesChanged(Event):
 
 
 class GuardFired(Event):
-    """`action` is "blocked", "put back", "reported", or "watched" when the guard only watches."""
+    """A guard saw its mistake. `action` is "blocked", "put back", or "watched" if the guard only watches."""
 
     type: Literal["guard_fired"] = "guard_fired"
     rule: str
@@ -185,7 +185,7 @@ class GuardPassed(Event):
 
 
 class Overwrote(Event):
-    """In an imported run, which has no checkpoints: the text that a file had before a call changed it."""
+    """The text that a file had before a call changed it, in an imported run, which has no checkpoints."""
 
     type: Literal["overwrote"] = "overwrote"
     call_id: str

@@ -5,23 +5,9 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
-from sprag.core.errors import Status
-from sprag.core.events import (
-    CallFinished,
-    CallStarted,
-    Event,
-    ModelCalled,
-    NoteAdded,
-    PrefixStarted,
-    Replied,
-    RunEnded,
-    RunQueued,
-    RunResumed,
-    RunStarted,
-    TaskPrefaced,
-    WorkspaceBuilt,
-)
+from sprag.core import events
 from sprag.core.messages import Call, Message, Note, Reply, Results, ToolResult, ToolSpec, Usage, without_reasoning
+from sprag.errors import Status
 
 
 @dataclass
@@ -64,28 +50,28 @@ class History:
         notes = (message for message in (*self.messages, *self.round.notes) if isinstance(message, Note))
         return {note.topic: note for note in notes if note.topic}
 
-    def restarted(self, cause: str, messages: Sequence[Message] | None = None, **changes: Any) -> PrefixStarted:
+    def restarted(self, cause: str, messages: Sequence[Message] | None = None, **changes: Any) -> events.PrefixStarted:
         """The event that starts a new prefix: like this one but for the changes, and without the old reasoning."""
         fields = {"model": self.model, "agent": self.agent, "system": self.system, "tools": self.tools} | changes
         stored = without_reasoning(self.messages if messages is None else messages)
-        return PrefixStarted.model_validate({"cause": cause, "messages": stored, **fields})
+        return events.PrefixStarted.model_validate({"cause": cause, "messages": stored, **fields})
 
-    def apply(self, event: Event) -> None:
+    def apply(self, event: events.Event) -> None:
         match event:
-            case Replied(reply=reply):
+            case events.Replied(reply=reply):
                 self._append(reply)
                 self.round = Round(reply.calls, event.seq)
-            case CallStarted(call=call):
+            case events.CallStarted(call=call):
                 self.round.started.add(call.id)
-            case CallFinished():
+            case events.CallFinished():
                 self._finish(event)
-            case NoteAdded(note=note):
+            case events.NoteAdded(note=note):
                 self._add_note(note)
-            case RunStarted(task=text) | RunResumed(message=str(text)):
+            case events.RunStarted(task=text) | events.RunResumed(message=str(text)):
                 self._add_note(Note(text))
-            case TaskPrefaced(text=text) if isinstance(task := self.messages[0], Note):
+            case events.TaskPrefaced(text=text) if isinstance(task := self.messages[0], Note):
                 self.messages[0] = replace(task, preface=text)
-            case PrefixStarted():
+            case events.PrefixStarted():
                 self._restart(event)
 
     def _append(self, message: Message) -> None:
@@ -96,7 +82,7 @@ class History:
     def _add_note(self, note: Note) -> None:
         (self.round.notes if self.round.calls else self.messages).append(note)
 
-    def _finish(self, event: CallFinished) -> None:
+    def _finish(self, event: events.CallFinished) -> None:
         self.round.results[event.call_id] = event.result
         self.round.interrupted |= event.interrupted
         if len(self.round.results) == len(self.round.calls):
@@ -104,7 +90,7 @@ class History:
             self.messages += [Results(answers), *self.round.notes]
             self.round = Round()
 
-    def _restart(self, event: PrefixStarted) -> None:
+    def _restart(self, event: events.PrefixStarted) -> None:
         self.model, self.agent, self.system, self.tools = event.model, event.agent, event.system, event.tools
         if event.messages is not None:
             self.messages.clear()
@@ -131,28 +117,22 @@ class Summary:
     cost: float | None = 0.0
     started: datetime | None = None
 
-    def after(self, event: Event) -> "Summary":
+    def after(self, event: events.Event) -> "Summary":
         match event:
-            case ModelCalled():
+            case events.ModelCalled():
                 cost = None if self.cost is None or event.cost is None else self.cost + event.cost
                 return replace(self, steps=self.steps + 1, usage=self.usage + event.usage, cost=cost)
-            case RunStarted():
-                return Summary(
-                    self.id,
-                    event.task,
-                    project=event.project,
-                    workspace=event.workspace,
-                    parent=event.parent,
-                    started=event.time,
-                )
-            case PrefixStarted():
+            case events.RunStarted():
+                started = replace(self, task=event.task, started=event.time, parent=event.parent)
+                return replace(started, project=event.project, workspace=event.workspace)
+            case events.PrefixStarted():
                 return replace(self, model=event.model)
-            case RunResumed():
+            case events.RunResumed():
                 return replace(self, status="running", reason="")
-            case RunQueued():
+            case events.RunQueued():
                 return replace(self, status="queued", reason="", queue=event.queue)
-            case WorkspaceBuilt():
+            case events.WorkspaceBuilt():
                 return replace(self, workspace=event.workspace)
-            case RunEnded():
+            case events.RunEnded():
                 return replace(self, status=event.status, reason=event.reason)
         return self

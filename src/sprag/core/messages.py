@@ -9,6 +9,8 @@ from typing import Any, Literal, Protocol, Self
 from pydantic import model_serializer, model_validator
 from pydantic_core import from_json
 
+from sprag.errors import RunFailed
+
 
 @dataclass(frozen=True)
 class Usage:
@@ -215,6 +217,22 @@ class Model(Protocol):
 
     async def window(self) -> int | None:
         """The context window in tokens, if it is known."""
+
+
+FailureKind = Literal[
+    "transient", "overflow", "quota", "auth", "not_found", "refusal", "stale_reasoning", "bad_request", "bad_reply"
+]
+
+
+class ModelError(RunFailed):
+    """A model call gave no usable reply. Only a `transient` one is worth repeating as it is."""
+
+    def __init__(self, message: str, kind: FailureKind, *, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.retry_after = retry_after
+        self.usage = Usage()
+        self.cost: float | None = 0.0
 
 
 def characters(message: Message) -> int:

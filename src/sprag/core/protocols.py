@@ -5,12 +5,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Protocol
+
+from typing_extensions import TypeVar
 
 from sprag.core.events import Event
 from sprag.core.history import Summary
 
-E = TypeVar("E", bound=Event)
+E = TypeVar("E", bound=Event, default=Event)
 
 
 class Journal(Protocol):
@@ -20,10 +22,7 @@ class Journal(Protocol):
     def append(self, event: Event, owner: int, summary: Summary, *, durable: bool) -> None:
         """Raise `RunBusy` if the run has a later owner. A durable event survives a power cut."""
 
-    @overload
-    def read(self, run_id: str, *, after: int = 0, only: Sequence[type[E]]) -> Iterator[E]: ...
-    @overload
-    def read(self, run_id: str, *, after: int = 0, only: Sequence[type[Event]] = ()) -> Iterator[Event]: ...
+    def read(self, run_id: str, *, after: int = 0, only: Sequence[type[E]] = ()) -> Iterator[E]: ...
 
     def summary(self, run_id: str) -> Summary | None: ...
 
@@ -56,22 +55,13 @@ class Output:
 class Workspace(Protocol):
     """The files and the shell, behind one boundary. What it refuses raises `ToolError`."""
 
-    @property
-    def root(self) -> Path: ...
-
-    @property
-    def project(self) -> Path: ...
-
-    @property
-    def network(self) -> bool: ...
-
-    @property
-    def outputs(self) -> Path:
-        """A folder outside the workspace that the agent can read but not write."""
-
-    @property
-    def checkpoints(self) -> Any:
-        """Its `CheckpointStore`, which the core never uses."""
+    root: Path
+    project: Path
+    network: bool
+    # A folder outside the workspace that the agent can read but not write.
+    outputs: Path
+    # Its `CheckpointStore`, which the core never uses.
+    checkpoints: Any
 
     def locate(self, path: str, *, write: bool = False, approved: bool = False) -> Path:
         """The real path, if the agent may use it so. Writing a protected file takes approval."""

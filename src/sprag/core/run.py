@@ -14,9 +14,9 @@ from sprag.core.effects import Effect
 from sprag.core.events import Asked, Event, NoteAdded, Notice
 from sprag.core.history import History, Summary
 from sprag.core.messages import Call, Model, Note
-from sprag.core.protocols import Journal, Workspace
+from sprag.core.protocols import E, Journal, Workspace
 from sprag.core.tool import Injected, Tool, tidy_schema
-from sprag.util.errors import UsageError
+from sprag.errors import UsageError
 from sprag.util.text import Secrets, map_strings
 
 V = TypeVar("V", bound="View")
@@ -65,11 +65,8 @@ class Setup:
         return f"When you have finished, reply with nothing but JSON that fits this schema: {schema}"
 
     def adding(self, *instructions: str, tools: Iterable[Tool] = ()) -> Self:
-        return replace(
-            self,
-            instructions=tuple(dict.fromkeys([*self.instructions, *instructions])),
-            tools={**self.tools, **{tool.name: tool for tool in tools}},
-        )
+        texts = tuple(dict.fromkeys([*self.instructions, *instructions]))
+        return replace(self, instructions=texts, tools={**self.tools, **{tool.name: tool for tool in tools}})
 
 
 class Run(Injected):
@@ -95,6 +92,7 @@ class Run(Injected):
         self._owner = owner
         self.seq = 0
         self._views: dict[type[View], View] = {}
+        self._events: dict[type[Event], list[Any]] = {}
         for event in journal.read(id):
             self._fold(event, self.summary.after(event))
 
@@ -157,13 +155,19 @@ class Run(Injected):
             self._views[kind] = kind.read(self.journal, self.id)
         return cast(V, self._views[kind])
 
+    def events(self, kind: type[E]) -> list[E]:
+        """The run's events of one type: read from the journal the first time, and kept current after."""
+        if kind not in self._events:
+            self._events[kind] = list(self.journal.read(self.id, only=[kind]))
+        return self._events[kind]
+
     def tell(self, text: str, *, source: str, topic: str | None = None) -> None:
         """Add a note for the model."""
         self.record(NoteAdded(note=Note(text, source, topic)))
 
     def notify(self, text: str) -> None:
         """Tell the user, unless this run has told them already."""
-        if (text := self.mask(text)) not in self.view(_Notices).given:
+        if (text := self.mask(text)) not in (notice.text for notice in self.events(Notice)):
             self.record(Notice(text=text))
 
     def mask(self, text: str) -> str:
@@ -173,17 +177,8 @@ class Run(Injected):
     def _fold(self, event: Event, summary: Summary) -> None:
         self.seq, self.summary = event.seq, summary
         self.history.apply(event)
+        if type(event) in self._events:
+            self._events[type(event)].append(event)
         for view in self._views.values():
             if isinstance(event, view.sees):
                 view.apply(event)
-
-
-class _Notices(View):
-    sees = (Notice,)
-
-    def __init__(self) -> None:
-        self.given: set[str] = set()
-
-    def apply(self, event: Event) -> None:
-        if isinstance(event, Notice):
-            self.given.add(event.text)

@@ -1,4 +1,4 @@
-"""Around the loop: beginning a run, wrapping it in its layers, and recording how it ended."""
+"""Around the loop: beginning a run or a child of one, wrapping it in its layers, and recording how it ended."""
 
 import asyncio
 import re
@@ -6,16 +6,18 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from sprag.core.errors import RunError, RunFailed, RunPaused
-from sprag.core.events import RunEnded, RunQueued, RunResumed, RunStarted
+from pydantic_core import to_json
+
+from sprag.core.events import ChildEnded, ChildStarted, RunEnded, RunQueued, RunResumed, RunStarted
 from sprag.core.layer import stack
 from sprag.core.loop import loop
-from sprag.core.messages import Usage
+from sprag.core.messages import Call, ModelError, Usage
 from sprag.core.run import Run, Setup
-from sprag.util.errors import UsageError
+from sprag.errors import BudgetSpent, RunBusy, RunError, RunFailed, RunPaused, RunWaiting, ToolError, UsageError
 from sprag.util.text import clean
 
 MAX_MESSAGE = 4_000_000
+MAX_DEPTH = 2
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ async def execute(run: Run, setup: Setup, opening: RunStarted | RunResumed) -> R
             raise UsageError(f"The run {run.id} exists with another task. Choose a new id, or resume it.")
         opening = RunResumed(settings=opening.settings)
     if finished and isinstance(opening, RunResumed) and opening.message is None:
-        output = _stored_output(run, setup)
+        stored = run.events(RunEnded)[-1].output
+        output = setup.output.validate_python(stored, strict=False) if setup.output else stored
     else:
         run.record(opening)
         output = await _recording_the_end(run, setup)
@@ -63,9 +66,11 @@ async def execute(run: Run, setup: Setup, opening: RunStarted | RunResumed) -> R
 
 
 async def drive(run: Run, setup: Setup) -> Any:
-    """The loop inside its layers."""
+    """Run the loop inside its layers."""
     run.setup = setup
-    return await stack([layer.wrap_run for layer in setup.layers], loop)(run, setup)
+    # In a task of its own, the loop doesn't wake every layer's `wrap_run` each time that it waits.
+    layered = stack([layer.wrap_run for layer in setup.layers], lambda *both: asyncio.create_task(loop(*both)))
+    return await layered(run, setup)
 
 
 async def _recording_the_end(run: Run, setup: Setup) -> Any:
@@ -91,6 +96,49 @@ def _ended(run: Run, error: RunError) -> RunError:
     return error
 
 
-def _stored_output(run: Run, setup: Setup) -> Any:
-    *_, end = run.journal.read(run.id, only=[RunEnded])
-    return setup.output.validate_python(end.output, strict=False) if setup.output else end.output
+async def start_child(
+    parent: Run, name: str, setup: Setup, task: str, *, read_only: bool, call: Call | None = None
+) -> Any:
+    """Run a child and return its output. Its id comes from its name, so a second start resumes it."""
+    id = f"{parent.id}~{name}"
+    # Whoever holds the parent holds its children, even those that a frozen worker has not let go of.
+    with parent.journal.claim(id, force=True) as owner:
+        child = Run(id, parent.journal, owner, parent.listener, parent)
+        child.read_only = read_only or parent.read_only
+        is_news = not any((end.child, end.status) == (id, "completed") for end in parent.events(ChildEnded))
+        if is_news:
+            name, call_id = (call.name, call.id) if call else (name, None)
+            parent.record(ChildStarted(child=id, name=name, task=task[:300], call_id=call_id))
+        where = parent.summary
+        opening = RunStarted(
+            task=checked_message(task), project=where.project, workspace=where.workspace, parent=parent.id
+        )
+        try:
+            return (await execute(child, setup, opening)).output
+        finally:
+            if is_news:
+                parent.record(ChildEnded(child=id, status=child.summary.status))
+
+
+async def run_child(parent: Run, call: Call, setup: Setup, task: str, *, read_only: bool) -> str:
+    """Run a child for a call. Its failure is an error result, unless it is one that halts the parent too."""
+    if len(parent.lineage) > MAX_DEPTH:
+        raise ToolError("Subagents can't be nested any deeper. Do this yourself.")
+    key = parent.call_key(call)
+    try:
+        output = await start_child(parent, key.rpartition("~")[2], setup, task, read_only=read_only, call=call)
+    except RunError as error:
+        if not _halts_the_parent(error, key):
+            raise ToolError(f"The subagent did not finish, and its work may be partial. {error}") from None
+        error.run_id = parent.id
+        raise
+    return output if isinstance(output, str) else to_json(output).decode()
+
+
+def _halts_the_parent(error: RunError, child: str) -> bool:
+    """Whether only a person can resolve the error. Then the whole tree halts, and resumes together."""
+    if isinstance(error, BudgetSpent):
+        return error.owner != child
+    if isinstance(error, ModelError):
+        return error.kind in ("transient", "quota", "auth")
+    return isinstance(error, RunWaiting | RunBusy | RunPaused)

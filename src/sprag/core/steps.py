@@ -1,4 +1,4 @@
-"""A step: one model call under a prompt that only grows, then one result for each call that it made."""
+"""A step: one model call under a prompt that only grows; then a result for each of its calls, or else the answer."""
 
 import asyncio
 import re
@@ -8,13 +8,15 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from sprag.core.errors import ModelError, RunError, RunStopped
+from pydantic import TypeAdapter, ValidationError
+
 from sprag.core.events import CallFinished, CallStarted, ModelCalled, PrefixStarted, TextDelta
 from sprag.core.history import History
 from sprag.core.layer import NextTool
-from sprag.core.messages import Call, Reply, Request, ToolResult
+from sprag.core.messages import Call, ModelError, Reply, Request, ToolResult
 from sprag.core.run import Run, Setup
-from sprag.util.errors import ToolError
+from sprag.core.tool import explain
+from sprag.errors import NotAnAnswer, RunError, RunStopped, ToolError
 from sprag.util.text import clip
 
 MAX_RESULT = 50_000
@@ -25,6 +27,8 @@ OUTCOME_UNKNOWN = (
 )
 AFTER_INTERRUPTION = "This call was not run, because an earlier call of the same reply was interrupted."
 AFTER_MESSAGE = "This call was not run, because the user sent a message first."
+_NO_WORDS = re.compile(r"(<think(ing)?>.*?(</think(ing)?>|\Z)|[\s\u200b-\u200f\u2060\ufeff\0])*+", re.DOTALL)
+_FENCED = re.compile(r"^```(?:json)?\s*\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
 CUT_OFF = (
     "Your reply was cut off at the output limit, so none of its calls ran. "
     "Write less at once: make one call at a time, and build a large file in several parts."
@@ -155,3 +159,38 @@ async def call_tool(run: Run, call: Call) -> ToolResult:
         if isinstance(error, RunError) and error.run_id in ("", run.id):
             raise
         return ToolResult(f"{call.name} failed with {type(error).__name__}: {error}", is_error=True)
+
+
+def read_answer(reply: Reply, setup: Setup) -> Any:
+    """The run's output, or `NotAnAnswer`."""
+    text = reply.text.strip()
+    if reply.stop == "cut_off":
+        raise NotAnAnswer(
+            "The model's reply was cut off at the output limit.",
+            "Your reply was cut off at the output limit. Write less at once: give it again, whole and shorter.",
+        )
+    offered = [name for name, tool in setup.tools.items() if tool.listed]
+    if _NO_WORDS.fullmatch(text):
+        # Some servers swallow a call to a tool that doesn't exist, and pass on nothing.
+        advice = (
+            f"Only these tools exist: {', '.join(offered)}. Call one, or answer." if offered else "Give your answer."
+        )
+        raise NotAnAnswer("The model's reply was empty.", f"Your reply was empty. {advice}")
+    return _validated(text, setup.output, setup.form) if setup.output else text
+
+
+def json_in(text: str) -> str:
+    """The JSON in an answer, which models often put in a code block."""
+    blocks: list[str] = _FENCED.findall(text.strip())
+    return blocks[0] if len(blocks) == 1 else text
+
+
+def _validated(text: str, output: TypeAdapter[Any], form: str) -> Any:
+    try:
+        return output.validate_json(json_in(text))
+    except ValidationError as error:
+        problems = explain(error)
+        raise NotAnAnswer(
+            f"The model's answer doesn't fit the output type: {problems}",
+            f"Your answer doesn't fit: {problems}\n{form}",
+        ) from None

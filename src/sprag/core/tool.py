@@ -17,7 +17,7 @@ from pydantic_core import to_jsonable_python
 
 from sprag.core.effects import Effect
 from sprag.core.messages import Call, ToolResult, ToolSpec
-from sprag.util.errors import ToolError, UsageError
+from sprag.errors import ToolError, UsageError
 
 Function = Callable[..., Any]
 
@@ -217,7 +217,7 @@ def tidy_schema(schema: Any) -> Any:
 
 
 def parameters_of(schema: dict[str, Any]) -> str:
-    """In words if they are all plain values; otherwise the schema itself."""
+    """Describe a tool's parameters: in words if they are all plain values, otherwise as the schema."""
     properties, required = schema.get("properties", {}), schema.get("required", [])
     if not (properties and all(isinstance(it, dict) and _is_plain(it) for it in properties.values())):
         return json.dumps(schema)

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
+from sprag.errors import UsageError
 from sprag.journal.sql import SqlJournal
 from sprag.journal.sqlite import SqliteJournal
-from sprag.util.errors import UsageError
 
 __all__ = ["SqlJournal", "SqliteJournal", "open_journal"]
 

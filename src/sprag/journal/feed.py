@@ -101,7 +101,7 @@ class Feed:
                 del self._followers[run_id]
 
     def _has_ended(self, run_id: str) -> bool:
-        """A run that waits for a person hasn't ended, nor has a queued one whose process died."""
+        """Whether nothing more will come. A waiting run hasn't ended, nor has a queued one whose process died."""
         run = self._journal.summary(run_id)
         if run and run.status == "interrupted":
             top = self._journal.summary(run_id.partition("~")[0])

@@ -11,8 +11,8 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from sprag.core.events import Event, TextDelta
+from sprag.errors import SpragError, UsageError
 from sprag.journal.sql import FORMAT, SCHEMA, JournalListener, SqlJournal, busy
-from sprag.util.errors import SpragError, UsageError
 from sprag.util.text import Secrets, passwords_in, valid
 
 LEASE = 10
@@ -22,7 +22,7 @@ _LONGEST_DELTA = 1000  # characters; a notification holds 8,000 bytes
 
 
 class PostgresJournal(SqlJournal):
-    """Its tables are in the schema `sprag`. A run is held by a lease, which a thread renews while its process lives.
+    """A journal in the schema `sprag`. A run is held by a lease, which a thread renews while its process lives.
 
     Every statement can be repeated safely, so one that loses its connection is sent again until the server is back.
     """
@@ -100,10 +100,8 @@ class PostgresJournal(SqlJournal):
     def renew(self) -> None:
         if held := list(self._leases):
             ours = "(id, owner) IN (SELECT * FROM unnest(?::text[], ?::int[]))"
-            self._query(
-                f"UPDATE runs SET lease = {_NOW} + {LEASE} WHERE lease > 0 AND {ours}",
-                *map(list, zip(*held, strict=True)),
-            )
+            ids, owners = map(list, zip(*held, strict=True))
+            self._query(f"UPDATE runs SET lease = {_NOW} + {LEASE} WHERE lease > 0 AND {ours}", ids, owners)
 
     def _is_held(self, run_id: str) -> bool:
         return bool(self._query(f"SELECT 1 FROM runs WHERE id = ? AND lease >= {_NOW}", run_id))
@@ -138,7 +136,7 @@ class PostgresJournal(SqlJournal):
         return stop
 
     def _listen(self, ready: threading.Event) -> None:
-        """Notifications sent while the connection is down are lost, which is why readers also look now and then."""
+        """Pass on notifications. Those sent while the connection is down are lost, so readers also poll."""
         while self._listeners:
             with suppress(psycopg.OperationalError), self._connect() as db:
                 db.execute("LISTEN sprag")

@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any, Self, overload
+from typing import Any, Self, cast
 
 from pydantic import TypeAdapter
 
-from sprag.core.errors import RunBusy
 from sprag.core.events import Event, TextDelta, decode
 from sprag.core.history import Summary
 from sprag.core.protocols import E
-from sprag.util.errors import UsageError
+from sprag.core.run import Listener
+from sprag.errors import RunBusy, UsageError
 from sprag.util.text import batched
 
 FORMAT = 1
@@ -92,6 +92,17 @@ class SqlJournal(ABC):
     def announce(self, delta: TextDelta) -> None:
         self._publish(delta.run, delta)
 
+    def announcing(self, listener: Listener | None) -> Listener:
+        """A run's listener that also passes live text on to those who follow the run."""
+
+        def hear(event: Event) -> None:
+            if isinstance(event, TextDelta):
+                self.announce(event)
+            if listener:
+                listener(event)
+
+        return hear
+
     def append(self, event: Event, owner: int, summary: Summary, *, durable: bool) -> None:
         columns = {} if summary is self._saved.get(event.run) else _columns(summary, event.time)
         if not self._write(event, owner, columns, durable):
@@ -104,14 +115,10 @@ class SqlJournal(ABC):
         sql = f"SELECT seq, type, data FROM events WHERE run = ? AND seq > ? {of_type} ORDER BY seq LIMIT {PAGE}"
         return self._query(sql, run_id, after, *types)
 
-    @overload
-    def read(self, run_id: str, *, after: int = 0, only: Sequence[type[E]]) -> Iterator[E]: ...
-    @overload
-    def read(self, run_id: str, *, after: int = 0, only: Sequence[type[Event]] = ()) -> Iterator[Event]: ...
-    def read(self, run_id: str, *, after: int = 0, only: Sequence[type[Event]] = ()) -> Iterator[Event]:
+    def read(self, run_id: str, *, after: int = 0, only: Sequence[type[E]] = ()) -> Iterator[E]:
         while True:
             rows = self.rows(run_id, after=after, only=only)
-            yield from (decode(data) for _, _, data in rows)
+            yield from (cast(E, decode(data)) for _, _, data in rows)
             if len(rows) < PAGE:
                 return
             after = rows[-1][0]
@@ -150,9 +157,8 @@ class SqlJournal(ABC):
         # With a prefix, the index of ids is the one to use.
         where = " AND ".join(["COALESCE(parent, '') = ''" if prefix else "parent = ''", "summary IS NOT NULL", *used])
         order = "started DESC, id DESC" if by_start else "active DESC"
-        sql = f"SELECT summary FROM runs WHERE {where} ORDER BY {order}" + (
-            "" if limit is None else f" LIMIT {limit:d}"
-        )
+        limited = "" if limit is None else f"LIMIT {limit:d}"
+        sql = f"SELECT summary FROM runs WHERE {where} ORDER BY {order} {limited}"
         return [self._current(text) for (text,) in self._query(sql, *(v for vs in used.values() for v in vs))]
 
     def counts(self, queue: str) -> dict[str, int]:
@@ -162,7 +168,7 @@ class SqlJournal(ABC):
         return int(self._query("SELECT count(*) FROM runs WHERE queue = ? AND status = 'queued'", queue)[0][0])
 
     def _current(self, text: str) -> Summary:
-        """A run that says it is running, while no process holds it, was killed."""
+        """Decode a summary. A run that says it is running, while no process holds it, was interrupted."""
         summary = _summaries.validate_json(text)
         if summary.status != "running" or self._is_held(summary.id):
             return summary
@@ -189,12 +195,8 @@ class SqlJournal(ABC):
         return [Order(*row) for row in self._query("SELECT id, message FROM orders WHERE run = ? ORDER BY id", run_id)]
 
     def with_orders(self, queue: str) -> list[str]:
-        return [
-            id
-            for (id,) in self._query(
-                "SELECT DISTINCT run FROM orders JOIN runs ON runs.id = run WHERE queue = ?", queue
-            )
-        ]
+        rows = self._query("SELECT DISTINCT run FROM orders JOIN runs ON runs.id = run WHERE queue = ?", queue)
+        return [id for (id,) in rows]
 
     def drop(self, run_id: str, order: Order) -> None:
         self._query("DELETE FROM orders WHERE run = ? AND id = ?", run_id, order.id)

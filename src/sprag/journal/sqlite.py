@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from sprag.core.events import Event
+from sprag.errors import UsageError
 from sprag.journal.sql import FORMAT, SCHEMA, SqlJournal, busy
-from sprag.util.errors import UsageError
 from sprag.util.paths import locked, private_folder, state_folder
 from sprag.util.text import short_hash
 
 
 class SqliteJournal(SqlJournal):
-    """A run is held by a file lock, which ends with its process. Listeners hear only of this process's events."""
+    """A journal in one file. A file lock holds each run. Listeners hear only of this process's events."""
 
     def __init__(self, path: str | Path | None = None) -> None:
         super().__init__()

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from sprag.core.errors import BudgetSpent
 from sprag.core.events import Event, ModelCalled, RunResumed
 from sprag.core.layer import Layer, NextModel, owner
 from sprag.core.messages import Reply, Request
 from sprag.core.run import Run, View
-from sprag.util.errors import UsageError
+from sprag.errors import BudgetSpent, UsageError
 
 MAX_STEPS = 100
 MAX_COST = 5.0

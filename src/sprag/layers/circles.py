@@ -5,11 +5,11 @@ import re
 from collections import deque
 from dataclasses import dataclass
 
-from sprag.core.errors import RunStopped
 from sprag.core.events import CallFinished, Event, NoteAdded, Replied, RunResumed
 from sprag.core.layer import Layer, NextModel
 from sprag.core.messages import Call, Reply, Request, ToolResult
 from sprag.core.run import Run, View
+from sprag.errors import RunStopped
 
 WARNING = (
     "You are going in circles: your last calls gave the same results as before, and repeating them won't change that. "

@@ -6,23 +6,13 @@ from dataclasses import dataclass, replace
 
 from sprag.checks.check import Fail
 from sprag.checks.layer import judge
+from sprag.core import events
 from sprag.core.effects import Effect
-from sprag.core.errors import ModelError, RunStopped
-from sprag.core.events import (
-    CallFinished,
-    Event,
-    ModelCalled,
-    NoteAdded,
-    PrefixStarted,
-    Replied,
-    RunResumed,
-    RunStarted,
-    TaskPrefaced,
-)
 from sprag.core.history import History
 from sprag.core.layer import Layer, NextModel
-from sprag.core.messages import Message, Model, Note, Reply, Request, Results, characters
+from sprag.core.messages import Message, Model, ModelError, Note, Reply, Request, Results, characters
 from sprag.core.run import Run, View
+from sprag.errors import RunStopped
 from sprag.util.text import clip
 
 SUMMARISE = """Below is a record of an agent's work. Summarise it, so that the agent can go on from the summary alone.
@@ -36,12 +26,13 @@ SUMMARY = "The earlier steps of this conversation were replaced by this summary:
 
 # No model that can call tools has a smaller window, so below this there is no need to look it up.
 _ALWAYS_FITS = 3000
+_TEXTS = (events.RunStarted, events.RunResumed, events.TaskPrefaced, events.NoteAdded)
 
 
 class _Size(View):
     """The next request's size in tokens: the last one's as reported, plus a cautious guess at what came since."""
 
-    sees = (RunStarted, RunResumed, TaskPrefaced, PrefixStarted, Replied, CallFinished, NoteAdded, ModelCalled)
+    sees = (*_TEXTS, events.PrefixStarted, events.Replied, events.CallFinished, events.ModelCalled)
 
     def __init__(self) -> None:
         self.fixed = self.characters = self.reported = self.reported_at = 0
@@ -53,29 +44,31 @@ class _Size(View):
         total = self.fixed + self.characters
         return max(self.reported + (total - self.reported_at) // 3, total // 8) if self.reported else total // 4
 
-    def apply(self, event: Event) -> None:
+    def apply(self, event: events.Event) -> None:
         match event:
-            case RunStarted(task=text) | RunResumed(message=str(text)) | NoteAdded(note=Note(text=text)):
+            case events.RunStarted(task=text) | events.RunResumed(message=str(text)):
                 self.characters += characters(Note(text))
-            case TaskPrefaced(text=text):
+            case events.NoteAdded(note=note):
+                self.characters += characters(note)
+            case events.TaskPrefaced(text=text):
                 self.characters += len(text)
-            case CallFinished():
+            case events.CallFinished():
                 self.characters += 60 + len(event.result.text)
-            case Replied(reply=reply):
+            case events.Replied(reply=reply):
                 self.characters += characters(reply)
                 self.reported, self.reported_at = reply.usage.total_tokens, self.fixed + self.characters
                 self.floor = self.tokens if self.floor is None else self.floor
-            case PrefixStarted():
+            case events.PrefixStarted():
                 self.fixed = len(event.system) + sum(len(str(tool)) for tool in event.tools)
                 if event.messages is not None:
                     self.characters, self.reported = sum(map(characters, event.messages)), 0
-            case ModelCalled(purpose="summary", child=None):
+            case events.ModelCalled(purpose="summary", child=None):
                 self.floor = None
 
 
 @dataclass(frozen=True)
 class Compaction(Layer):
-    """It starts at `share` of the window, or at `most_tokens`: models get worse long before their window is full."""
+    """Compacts at `share` of the window, or at `most_tokens`: models get worse long before their window is full."""
 
     share: float = 0.8
     most_tokens: int = 150_000
@@ -89,11 +82,7 @@ class Compaction(Layer):
             limit = size.floor + max(0, (window or 2 * limit) - size.floor) // 2
         if size.tokens >= limit and size.floor is not None:
             await self.compact(run, next, window)
-        if (
-            window
-            and size.tokens > window
-            and (size.fixed + sum(map(characters, _kept(run.history.messages)))) // 4 > window
-        ):
+        if window and size.tokens > window and (size.fixed + _kept_size(run)) // 4 > window:
             raise _does_not_fit(run, window)
         try:
             return _noting_truncation(run, await next(run, request))
@@ -149,7 +138,7 @@ class Compaction(Layer):
 
 
 def _split(messages: Sequence[Message], room: int) -> tuple[list[Message], list[Message]]:
-    """Cut before a reply, which is between rounds. The recent part has the last round, and at most half of all."""
+    """Split the messages between two rounds. The recent part has the last round, and at most half of all."""
     starts = [index for index, message in enumerate(messages) if isinstance(message, Reply)]
     if not starts or characters(messages[starts[-1]]) > room:
         return list(messages), []
@@ -181,6 +170,10 @@ def _kept(messages: Sequence[Message]) -> list[Message]:
     return kept
 
 
+def _kept_size(run: Run) -> int:
+    return sum(map(characters, _kept(run.history.messages)))
+
+
 def _record(messages: Sequence[Message], room: int) -> str:
     each = max(room // len(messages), 300)
     lines = []
@@ -188,7 +181,8 @@ def _record(messages: Sequence[Message], room: int) -> str:
         if isinstance(message, Note):
             lines.append(f"[{message.source}] {clip(message.text, max(each, room // 4))}")
         elif isinstance(message, Reply):
-            lines += [f"[agent] {clip(message.text, each)}"] if message.text.strip() else []
+            if message.text.strip():
+                lines.append(f"[agent] {clip(message.text, each)}")
             lines += [f"[call] {call.name} {clip(json.dumps(call.input), each)}" for call in message.calls]
         else:
             lines += [f"[result] {clip(result.text, each)}" for _, result in message.answers]
@@ -206,7 +200,7 @@ def _noting_truncation(run: Run, reply: Reply) -> Reply:
 
 
 def _does_not_fit(run: Run, window: int | None) -> RunStopped:
-    size, kept = run.view(_Size), sum(map(characters, _kept(run.history.messages)))
+    size, kept = run.view(_Size), _kept_size(run)
     parts = {
         "the instructions (AGENTS.md included)": len(run.history.system),
         "the tools": size.fixed - len(run.history.system),

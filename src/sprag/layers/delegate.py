@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from sprag.core.children import MAX_DEPTH, run_child
 from sprag.core.layer import Layer, NextRun
 from sprag.core.messages import Call
 from sprag.core.run import Run, Setup
+from sprag.core.runner import MAX_DEPTH, run_child
 from sprag.core.tool import Tool
 
 CHILD = (

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sprag.core.errors import NotAnAnswer
 from sprag.core.layer import Layer, NextRun
 from sprag.core.run import Run, Setup
+from sprag.errors import NotAnAnswer
 
 
 @dataclass(frozen=True)
 class Feedback(Layer):
-    """Without this layer, the first empty, cut-off or invalid answer fails the run."""
+    """Gives more `chances`. Without this layer, the first empty, cut-off or invalid answer fails the run."""
 
     chances: int = 3
 

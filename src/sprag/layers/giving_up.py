@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from sprag.core.errors import GaveUp
 from sprag.core.layer import Layer, NextRun, NextTool
 from sprag.core.messages import Call, ToolResult
 from sprag.core.run import Run, Setup
+from sprag.errors import GaveUp
 from sprag.util.text import clip
 
 INSTRUCTION = "If you stop before the task is done, start your answer with NOT DONE."
@@ -16,7 +16,7 @@ _ADMISSION = re.compile(r"[\s*_#`]*NOT DONE\b")
 
 
 class GivingUp(Layer):
-    """For agents that work on files and answer in words. An `output_type` can have a field for failure."""
+    """Applies to agents that work on files and answer in words. An `output_type` can have a field for failure."""
 
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         if run.workspace is None or setup.output:

@@ -10,7 +10,7 @@ from sprag.core.messages import Reply, Request, ToolSpec
 from sprag.core.run import Run, Setup, View
 from sprag.core.runner import drive
 from sprag.core.tool import Tool
-from sprag.util.errors import UsageError
+from sprag.errors import UsageError
 
 PREFIX = "transfer_to_"
 DESCRIPTION = "Pass the conversation to {name}, who takes over from you. {description}"

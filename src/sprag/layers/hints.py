@@ -9,14 +9,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from sprag.core.errors import NotAnAnswer
 from sprag.core.layer import Layer, NextRun, NextTool
 from sprag.core.messages import Call, ToolResult
 from sprag.core.run import Run, Setup
+from sprag.errors import NotAnAnswer, ToolError
+from sprag.shell.files import written_files
 from sprag.shell.line import parse
-from sprag.shell.writes import written_files
 from sprag.util.edits import nearest
-from sprag.util.errors import ToolError
 from sprag.util.paths import inside
 from sprag.util.text import as_text
 
@@ -72,7 +71,7 @@ class Hints(Layer):
 
 
 def _attempts_a_call(text: str, tools: Iterable[str]) -> bool:
-    """A call that stands bare is an attempt. A quoted one is, only if it is all there is or has been announced."""
+    """Whether the text tries to call a tool. A quoted call counts only if it is announced, or is all there is."""
     names = "|".join(map(re.escape, tools))
     as_json = rf"""["'](name|tool|tool_name|function)["']\s*:\s*["']({names})["']"""
     as_any_json = r""""name"\s*:\s*"[\w.-]+"\s*,\s*"arguments"\s*:"""

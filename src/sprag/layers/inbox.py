@@ -3,30 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sprag.core.errors import RunPaused
-from sprag.core.events import Event, RunResumed
+from sprag.core.events import RunResumed
 from sprag.core.layer import Layer, NextModel, NextRun, NextTool
 from sprag.core.messages import Call, Reply, Request, ToolResult
-from sprag.core.run import Run, Setup, View
+from sprag.core.run import Run, Setup
+from sprag.errors import RunPaused
 from sprag.journal import SqlJournal
-
-
-class _Delivered(View):
-    sees = (RunResumed,)
-
-    def __init__(self) -> None:
-        self.orders: set[str | None] = set()
-
-    def apply(self, event: Event) -> None:
-        if isinstance(event, RunResumed):
-            self.orders.add(event.order)
 
 
 def deliver(journal: SqlJournal, run: Run) -> bool:
     """Move the messages that were left for a run into its conversation, each once."""
     messages = [] if run.parent else [order for order in journal.orders(run.id) if order.message]
     for order in messages:
-        if order.id not in run.view(_Delivered).orders:
+        if order.id not in (resumed.order for resumed in run.events(RunResumed)):
             run.record(RunResumed(message=order.message, order=order.id))
         journal.drop(run.id, order)
     return bool(messages)

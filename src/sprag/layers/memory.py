@@ -9,8 +9,8 @@ from typing import Any
 from sprag.core.layer import Layer, NextModel, NextRun
 from sprag.core.messages import Call, Message, Note, Reply, Request, Results, ToolResult
 from sprag.core.run import Run, Setup
+from sprag.errors import ToolError, UsageError
 from sprag.shell.line import parse
-from sprag.util.errors import ToolError, UsageError
 from sprag.util.markers import without_rules
 from sprag.util.paths import from_root, inside, instructions_file, is_dependency, read_text
 from sprag.util.text import clean
@@ -23,7 +23,7 @@ CHANGED = "{name} has changed, and this replaces what it said before."
 
 @dataclass(frozen=True)
 class Memory(Layer):
-    """The files go in the system prompt. That is frozen once the run starts, so a later change arrives as a note.
+    """Puts the files in the system prompt. That is frozen once the run starts, so a later change arrives as a note.
 
     The lines of the rules in `left_out` are not given.
     """
@@ -39,8 +39,7 @@ class Memory(Layer):
         return await next(run, setup.adding(*files.values()))
 
     async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
-        latest = _before_the_notes(request.messages)
-        if run.workspace and isinstance(latest, Results):
+        if run.workspace and isinstance(latest := _last_turn(request.messages), Results):
             folders = from_root(run.workspace.project, run.workspace.root)
             folders += [folder for call, result in latest.answers for folder in _visited(run, call, result)]
             try:
@@ -50,7 +49,7 @@ class Memory(Layer):
         return await next(run, request)
 
 
-def _before_the_notes(messages: Sequence[Message]) -> Message | None:
+def _last_turn(messages: Sequence[Message]) -> Message | None:
     return next((message for message in reversed(messages) if not isinstance(message, Note)), None)
 
 
@@ -69,12 +68,9 @@ def _read(run: Run, folders: Iterable[Path], without: Sequence[str]) -> dict[str
     files = {}
     for folder in folders:
         path = instructions_file(folder)
-        if (
-            path
-            and path.is_file()
-            and _is_the_projects_own(run, path)
-            and (text := clean(without_rules(read_text(path), without)).strip())
-        ):
+        if not (path and path.is_file() and _is_the_projects_own(run, path)):
+            continue
+        if text := clean(without_rules(read_text(path), without)).strip():
             name = os.path.relpath(path, run.files.root)
             files[name] = run.secrets.scrub(f"{HEADING.format(name=name)}\n{text}\n{ENDING.format(name=name)}")
     return files

@@ -10,7 +10,7 @@ from sprag.core.layer import Layer, NextRun, NextTool
 from sprag.core.messages import Call, ToolResult
 from sprag.core.run import SMALL_RESULT, Run, Setup
 from sprag.core.tool import Tool
-from sprag.util.errors import ToolError
+from sprag.errors import ToolError
 from sprag.util.paths import private_folder, run_folder
 from sprag.util.text import clip, short_hash
 
@@ -36,7 +36,7 @@ _READ_OUTPUT = replace(Tool.from_function(read_output, read_only=True), listed=F
 
 
 class Offload(Layer):
-    """An agent that has no `read_file` is given `read_output`, the first time that it needs it."""
+    """Points to the file. An agent that has no `read_file` is given `read_output` when it first needs it."""
 
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         return await next(run, setup.adding(tools=[_READ_OUTPUT]))

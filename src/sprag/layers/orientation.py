@@ -23,7 +23,7 @@ _THE_HARNESS = {name.lower() for name in HARNESS_FILES}
 
 
 class Orientation(Layer):
-    """The list is no part of the system prompt, which stays the same from run to run and so stays cached."""
+    """Puts the list in the first message, so that the system prompt stays the same and stays cached."""
 
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         if run.workspace and not run.history.model:
@@ -32,7 +32,7 @@ class Orientation(Layer):
 
 
 def _listing(root: Path) -> str:
-    """Breadth first: a folder is opened only if all that it holds still fits. Hidden names are left out, as by `ls`."""
+    """List files breadth first, opening a folder only if all of it fits. Hidden names are left out, as by `ls`."""
     top = _entries(root, "./")
     shown = top[: bisect(list(accumulate(len(name) + 1 for name in top)), _ROOM)]
     more = f" and {len(top) - len(shown):,} more" if shown != top else ""

@@ -4,10 +4,9 @@ import random
 from asyncio import sleep
 from dataclasses import dataclass
 
-from sprag.core.errors import ModelError
 from sprag.core.events import Retrying
 from sprag.core.layer import Layer, NextModel
-from sprag.core.messages import Reply, Request
+from sprag.core.messages import ModelError, Reply, Request
 from sprag.core.run import Run
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from sprag.core.layer import Layer, NextRun
 from sprag.core.run import Run, Setup
 from sprag.core.tool import Tool
-from sprag.util.errors import ToolError, UsageError
+from sprag.errors import ToolError, UsageError
 from sprag.util.paths import child, from_root, read_text
 
 LISTING = "These skills hold instructions for particular jobs. Before such a job, call load_skill:\n{skills}"

@@ -3,12 +3,12 @@
 import os
 from typing import Any
 
+from sprag.errors import UsageError
 from sprag.models.adapter import Adapter
 from sprag.models.anthropic import Anthropic
 from sprag.models.ollama import Ollama, installed_model
 from sprag.models.openai_chat import OpenAIChat
 from sprag.models.openai_responses import OpenAI
-from sprag.util.errors import UsageError
 
 __all__ = ["Adapter", "Anthropic", "Ollama", "OpenAI", "OpenAIChat", "connect", "default_name"]
 

@@ -12,11 +12,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
-from sprag.core.errors import ModelError
-from sprag.core.messages import Message, Note, Reply, Request, Results, Usage
+from sprag.core.messages import Message, ModelError, Note, Reply, Request, Results, Usage
+from sprag.errors import UsageError
 from sprag.models import prices
 from sprag.models.failures import from_exception
-from sprag.util.errors import UsageError
 
 Json = dict[str, Any]
 
@@ -84,7 +83,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def encode_reply(self, reply: Reply) -> list[Json]:
-        """A reply that says nothing gives no item, since providers refuse an empty one."""
+        """A reply as this protocol's items. One that says nothing gives none, since providers refuse it."""
 
     @abstractmethod
     def encode_results(self, results: Results) -> list[Json]: ...

@@ -8,8 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import asdict
 from typing import Any, Literal
 
-from sprag.core.errors import ModelError
-from sprag.core.messages import Call, Message, Note, Reply, Request, Results, Usage
+from sprag.core.messages import Call, Message, ModelError, Note, Reply, Request, Results, Usage
 from sprag.models.adapter import Adapter, Assembler, Json, dump
 from sprag.models.failures import ended_early, refusal, unknown_stop
 
@@ -81,8 +80,10 @@ class _Assembler(Assembler):
             block.update({name: (block.get(name) or "") + "".join(parts) for name, parts in pieces.items()})
             if "input" in block or block["type"] == "tool_use":
                 call = Call.parse(block.get("id") or "", block.get("name") or "", arguments)
-                block["input"] = {} if block["type"] == "tool_use" else call.input
-                calls += [call] if block["type"] == "tool_use" else []
+                block["input"] = call.input
+                if block["type"] == "tool_use":
+                    block["input"] = {}
+                    calls.append(call)
         text = "".join(block["text"] for block in self.blocks if block["type"] == "text")
         return Reply(text, tuple(calls), stop, native={"anthropic": self.blocks})
 

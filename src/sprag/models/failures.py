@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from sprag.core.errors import FailureKind, ModelError
+from sprag.core.messages import FailureKind, ModelError
 from sprag.util.text import clip
 
 # Several of these share their status with errors of another kind, so the words come first.

@@ -5,8 +5,7 @@ import re
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from sprag.core.errors import ModelError
-from sprag.core.messages import Call, Reply, Request, Results, Usage
+from sprag.core.messages import Call, ModelError, Reply, Request, Results, Usage
 from sprag.models.adapter import Adapter, Assembler, Json, dump
 from sprag.models.failures import ended_early, unknown_stop
 from sprag.models.openai_common import function, result_text

@@ -4,8 +4,7 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from sprag.core.errors import ModelError
-from sprag.core.messages import Call, Reply, Request, Results
+from sprag.core.messages import Call, ModelError, Reply, Request, Results
 from sprag.models.adapter import Assembler, Json, dump
 from sprag.models.failures import ended_early, from_body, refusal, unknown_stop
 from sprag.models.openai_common import OpenAIAdapter, call_id, function, read_usage, result_text

@@ -30,7 +30,7 @@ def function(tool: ToolSpec) -> Json:
 
 
 def result_text(result: ToolResult) -> str:
-    """These protocols have no flag for an error."""
+    """A result's text, marked if it is an error, since these protocols have no flag for that."""
     return f"Error: {result.text}" if result.is_error else result.text
 
 

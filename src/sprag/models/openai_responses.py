@@ -3,8 +3,7 @@
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from sprag.core.errors import ModelError
-from sprag.core.messages import Call, Reply, Request, Results
+from sprag.core.messages import Call, ModelError, Reply, Request, Results
 from sprag.models.adapter import Assembler, Json, dump
 from sprag.models.failures import ended_early, from_body, refusal, unknown_stop
 from sprag.models.openai_common import OpenAIAdapter, call_id, function, read_usage, result_text
@@ -47,7 +46,7 @@ class _Assembler(Assembler):
 
 
 def _stop(items: list[Json]) -> Any:
-    """Commentary is what the model says on the way: a reply that ends with it is not the final answer."""
+    """How the reply stopped. One that ends with commentary is paused, and not the final answer."""
     return "paused" if items and items[-1].get("phase") == "commentary" else "finished"
 
 
@@ -103,7 +102,7 @@ class OpenAI(OpenAIAdapter):
 
 
 def _drop_trailing_reasoning(items: list[Json]) -> None:
-    """Reasoning is refused without the item that followed it."""
+    """Drop reasoning at the end, which the API refuses without the item that followed it."""
     while items and items[-1].get("type") == "reasoning":
         items.pop()
 

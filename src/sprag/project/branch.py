@@ -6,8 +6,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from sprag.errors import SpragError, UsageError
 from sprag.project.files import Project
-from sprag.util.errors import SpragError, UsageError
 from sprag.util.git import Git, GitError
 from sprag.util.paths import CACHES, HARNESS_FILES, child, from_root, private_folder, state_folder
 from sprag.util.programs import trusted_program

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from sprag.core.errors import ModelError
-from sprag.core.messages import Note, Request
+from sprag.core.messages import ModelError, Note, Request
+from sprag.errors import SpragError
 from sprag.journal import open_journal
 from sprag.layers.mcp.connection import Connection
 from sprag.project.files import Project
 from sprag.project.loading import Options, connect, sandbox_for
 from sprag.project.offline_hooks import try_hook
-from sprag.util.errors import SpragError
 from sprag.util.programs import trusted_program
 from sprag.util.text import Secrets, clip
 from sprag.workspace.boundary import check_workspace
@@ -118,8 +117,8 @@ def _mcp(project: Project, options: Options) -> Iterator[Finding]:
         finally:
             await connection.close()
 
-    for server in project.mcp.servers if project.trusted else ():
-        yield asyncio.run(try_server(Connection(server)))
+    if project.trusted:
+        yield from (asyncio.run(try_server(Connection(server))) for server in project.mcp.servers)
 
 
 def _checkpoints(project: Project, options: Options) -> Iterator[Finding]:

@@ -1,5 +1,7 @@
 """Finding and reading a project's settings."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -7,17 +9,16 @@ from typing import Any, Self
 
 from sprag.checks.claude.settings import ClaudeSettings
 from sprag.checks.guard import rule_files
-from sprag.project import trust
+from sprag.errors import UsageError
 from sprag.project.mcp_servers import McpFile
-from sprag.project.rules import Rule
-from sprag.project.settings import Settings
-from sprag.util.errors import UsageError
-from sprag.util.paths import child, from_root, project_root
+from sprag.project.settings import Rule, Settings
+from sprag.util.paths import child, from_root, private_folder, project_root, state_folder
+from sprag.util.text import short_hash
 
 
 @dataclass(frozen=True)
 class Project:
-    """With a `checkout`, the agent works in that copy of the root. Settings and trust still come from here."""
+    """A project's settings. With a `checkout`, the agent works in that copy, but settings still come from `root`."""
 
     root: Path
     workspace: Path
@@ -43,7 +44,7 @@ class Project:
 
     @property
     def hook_folder(self) -> Path:
-        """Hooks run where their settings are, so that they mean the same from any subfolder."""
+        """The folder of `sprag.toml`. Hooks run there, so that they mean the same from any subfolder."""
         path = self.file("sprag.toml")
         return self.moved(path.parent if path and self.workspace.is_relative_to(path.parent) else self.workspace)
 
@@ -82,10 +83,16 @@ class Project:
 
     @property
     def trusted(self) -> bool:
-        return trust.is_trusted(self.root, self.unsafe)
+        """Whether the user has accepted the unsafe settings as they are now."""
+        record = state_folder() / "trust" / short_hash(self.root)
+        return not self.unsafe or (record.is_file() and record.read_text() == self._unsafe_hash)
 
     def trust(self) -> None:
-        trust.grant(self.root, self.unsafe)
+        (private_folder(state_folder() / "trust") / short_hash(self.root)).write_text(self._unsafe_hash)
+
+    @property
+    def _unsafe_hash(self) -> str:
+        return hashlib.sha256(json.dumps(self.unsafe, sort_keys=True, default=str).encode()).hexdigest()
 
     @property
     def settings(self) -> Settings:

@@ -16,10 +16,10 @@ from sprag.core.history import Summary
 from sprag.core.layer import Layer
 from sprag.core.messages import Model
 from sprag.core.protocols import Journal
+from sprag.errors import UsageError
 from sprag.layers.memory import Memory
 from sprag.project.files import Project
 from sprag.project.settings import HookTable, Settings
-from sprag.util.errors import UsageError
 from sprag.workspace import Sandbox
 from sprag.workspace.boundary import TierName
 
@@ -139,12 +139,8 @@ def _filled(options: Options, settings: Settings, model: Model | None) -> Option
 
 def connect(options: Options, settings: Settings) -> models.Adapter:
     options = _filled(options, settings, None)
-    model = models.connect(
-        str(options.model),
-        context_window=options.context_window,
-        params=settings.request,
-        silence=settings.limits.silence,
-    )
+    window, silence = options.context_window, settings.limits.silence
+    model = models.connect(str(options.model), context_window=window, params=settings.request, silence=silence)
     model.check()
     return model
 

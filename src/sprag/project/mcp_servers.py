@@ -19,7 +19,7 @@ _SUPPORTED = ("stdio", "http", "streamable-http")
 
 
 class _Entry(BaseModel):
-    """Other programs share this file, so keys that Sprag doesn't know are let be."""
+    """One server. Other programs share this file, so keys that Sprag doesn't know are ignored."""
 
     model_config = ConfigDict(defer_build=True, coerce_numbers_to_str=True)
 
@@ -49,7 +49,7 @@ class _File(BaseModel):
 
 @dataclass
 class McpFile:
-    """`for_trust` is what the user accepts: each entry as written, and a hash of the project's scripts that it runs."""
+    """The servers of `.mcp.json`. The user accepts `for_trust`: each entry, and a hash of the scripts that it runs."""
 
     servers: list[McpServer] = field(default_factory=list)
     for_trust: dict[str, Any] = field(default_factory=dict)

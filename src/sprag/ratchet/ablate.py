@@ -8,16 +8,15 @@ from typing import Any
 
 from sprag.core.messages import Model
 from sprag.core.protocols import Journal
+from sprag.errors import SpragError
 from sprag.project import Project
-from sprag.project.rules import Rule
+from sprag.project.settings import Rule
 from sprag.ratchet.cases import Case, Conversation, Reproduction, file_of, load_cases
-from sprag.ratchet.lines import instruction_files
-from sprag.ratchet.overview import firings
 from sprag.ratchet.records import recall, remember
+from sprag.ratchet.rules import firings, instruction_files
 from sprag.ratchet.trial_copy import CommitGone, HiddenRules, trial_copy
 from sprag.ratchet.trials import Arm, Trial, TrialRunner, estimate, trial_model
 from sprag.ratchet.verdicts import TRIALS, Result, Tally, Verdict, decide, fill
-from sprag.util.errors import SpragError
 from sprag.util.text import short_hash
 
 STEPS = 4
@@ -27,7 +26,7 @@ TRIES_TO_REPRODUCE = 10
 
 @dataclass
 class Ablation:
-    """`proposal` is the command that acts on the verdict, if there is one to propose."""
+    """One rule's verdict on one model. `proposal` is the command that acts on it, if there is one."""
 
     rule: str
     model: str
@@ -48,7 +47,7 @@ class Ablation:
 
 @dataclass
 class Ablator:
-    """`journal` holds the real runs. `connect` gives the model for a name, to try the incident's own."""
+    """Runs a rule's trials. `journal` holds the real runs. `connect` gives the model for a name."""
 
     project: Project
     journal: Journal
@@ -179,7 +178,7 @@ class Ablator:
 
 
 def _result(trial: Trial, rule: Rule) -> Result:
-    """A mistake counts whatever else went wrong. A clean trial must have had its full chance to make one."""
+    """Classify a trial. A mistake always counts; a clean trial must have had its full chance to make one."""
     if trial.fired[rule.id]:
         return "mistake"
     if trial.errors or trial.status == "failed" or trial.hooks[rule.id, True]:

@@ -1,15 +1,134 @@
-"""Where guards would have fired in a project's past runs."""
+"""The calls of stored runs, each with what it did to files, and where guards would have fired on them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import bisect
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from pathlib import Path
 
-from sprag.checks.guard import Guard
+from sprag.checks.foresight import foreseen, rebased
+from sprag.checks.guard import Guard, Hit
+from sprag.core.effects import Change, Effect
+from sprag.core.events import CheckpointTaken, FilesChanged, ModelCalled, Overwrote, Replied, RunStarted
 from sprag.core.history import Summary
+from sprag.core.messages import Call
 from sprag.core.protocols import Journal
+from sprag.errors import RunFailed
 from sprag.project import Project
-from sprag.ratchet.recorded_run import RecordedRun
-from sprag.util.text import Secrets
+from sprag.tools.effects import effect_of
+from sprag.util.git import Repository
+from sprag.util.text import Secrets, batched
+from sprag.workspace.diffs import texts_of
+from sprag.workspace.stored_tree import StoredTree, blobs_of
+from sprag.workspace.undo import Origins
+
+_CALLS_AT_ONCE = 200
+
+
+@dataclass(frozen=True)
+class RecordedCall:
+    """A call that `run` made in its event `seq`. `step` counts in the top run. `changes` is None if unrecorded."""
+
+    run: str
+    seq: int
+    step: int
+    time: datetime
+    call: Call
+    changes: Sequence[Change] | None
+    overwrote: str | None = None
+
+    @property
+    def effect(self) -> Effect:
+        """What the call set out to do."""
+        return effect_of(self.call.name, self.call.input)
+
+
+@dataclass
+class RecordedRun:
+    """What the journal knows about one run. `base` is the folder that paths are given relative to."""
+
+    journal: Journal
+    summary: Summary
+    base: Path
+    calls: list[RecordedCall] = field(default_factory=list)
+    checkpoints: list[CheckpointTaken | FilesChanged] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.workspace = Path(self.summary.workspace or self.base)
+        self.objects = blobs_of(self.journal, self.summary)
+        self.prefix = self._prefix()
+        self.origins = Origins()
+        steps, replies, overwritten, changed = [], [], {}, {}
+        children: dict[str | None, None] = {}
+        for event in self.journal.read(
+            self.summary.id, only=[ModelCalled, Replied, CheckpointTaken, FilesChanged, Overwrote]
+        ):
+            if isinstance(event, ModelCalled):
+                steps.append(event.time)
+                children[event.child] = None
+            elif isinstance(event, Replied):
+                replies.append((len(steps), event))
+            elif isinstance(event, Overwrote):
+                overwritten[event.call_id] = event.text
+            elif isinstance(event, CheckpointTaken | FilesChanged):
+                self.checkpoints.append(event)
+                self.origins.apply(event)
+                if isinstance(event, FilesChanged):
+                    changed[event.call_key, event.cause] = event.changes
+        for child in filter(None, children):
+            replies += [(bisect.bisect(steps, event.time), event) for event in self.journal.read(child, only=[Replied])]
+        for step, event in sorted(replies, key=lambda reply: reply[0]):
+            for number, call in enumerate(event.reply.calls, start=1):
+                changes = changed.get((f"{event.run}~{event.seq}.{number}", call.name))
+                self.calls.append(
+                    RecordedCall(event.run, event.seq, step, event.time, call, changes, overwritten.get(call.id))
+                )
+
+    def _prefix(self) -> str:
+        """The workspace's path from the base. A branch run worked in a copy; its settings name the original."""
+        if isinstance(self.objects, StoredTree):
+            return os.path.relpath(Path(self.summary.project, self.objects.shipped.folder), self.base)
+        [opening] = self.journal.read(self.summary.id, only=[RunStarted])
+        original = Path((opening.settings or {}).get("workspace", self.workspace))
+        return os.path.relpath(original, self.base) if original.is_relative_to(self.base) else "."
+
+    def effects(self, guards: Sequence[Guard] | None = None) -> Iterator[tuple[RecordedCall, Effect]]:
+        """Each call with its effect. With `guards`, only the files that they cover are read."""
+
+        def wanted(made: RecordedCall) -> list[Change]:
+            files = [change for change in made.changes or () if not change.of_a_folder]
+            return [c for c in files if guards is None or any(guard.covers(self.path(c.path)) for guard in guards)]
+
+        for calls in batched(self.calls, _CALLS_AT_ONCE):
+            batch = [(made, wanted(made)) for made in calls]
+            try:
+                files = iter(list(texts_of([change for _, own in batch for change in own], self.objects)))
+            except RunFailed:
+                files = None  # pruned
+            for made, own in batch:
+                if made.changes is None or files is None:
+                    effect = self._foreseen(made, guards)
+                else:
+                    effect = replace(made.effect, files=[next(files) for _ in own], paths=[it.path for it in own])
+                yield made, rebased(effect, self.prefix)
+
+    def path(self, name: str) -> str:
+        return name if self.prefix == "." else os.path.normpath(f"{self.prefix}/{name}")
+
+    def _foreseen(self, made: RecordedCall, guards: Sequence[Guard] | None) -> Effect:
+        effect = made.effect
+        if guards is not None and all(guard.looks_at == "command" for guard in guards):
+            return effect
+        replaced_whole = made.overwrote and effect.edit and effect.edit.old is None
+        return foreseen(effect, self.workspace, (lambda _: made.overwrote) if replaced_whole else None)
+
+    def hits(self, guard: Guard, effect: Effect) -> list[Hit]:
+        def was_there(path: str, line: str) -> bool:
+            own = os.path.relpath(path, self.prefix)
+            return self.origins.had_line(self.objects, Repository.at(self.base), self.base / self.prefix, own, line)
+
+        return guard.hits(effect, was_there)
 
 
 @dataclass(frozen=True)
@@ -45,11 +164,8 @@ def backtest(journal: Journal, project: Project, guards: Sequence[Guard]) -> Bac
         record = RecordedRun(journal, summary, project.base)
         found.runs, found.calls = found.runs + 1, found.calls + len(record.calls)
         for made, effect in record.effects(guards):
-            fired = {
-                guard.id: hits
-                for guard in guards
-                if guard.id not in found.skipped and (hits := record.hits(guard, effect))
-            }
+            judged = [guard for guard in guards if guard.id not in found.skipped]
+            fired = {guard.id: hits for guard in judged if (hits := record.hits(guard, effect))}
             for id in [id for id, hits in fired.items() if hits[0].broke]:
                 found.skipped[id] = fired.pop(id)[0].evidence
             if fired:

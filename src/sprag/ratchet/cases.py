@@ -9,10 +9,10 @@ from pydantic import BaseModel, Field, StringConstraints, ValidationError
 
 from sprag.core.effects import Effect, FileEffect
 from sprag.core.messages import Message
+from sprag.errors import UsageError
 from sprag.project import Project
 from sprag.tools.effects import effect_of
 from sprag.util.documents import OneOrMore, Table, Text, Version, invalid
-from sprag.util.errors import UsageError
 from sprag.util.paths import child
 from sprag.util.text import map_strings
 
@@ -58,7 +58,7 @@ class Incident(BaseModel):
 
 
 class Reproduction(BaseModel):
-    """That a fork of the case has shown the mistake. `guard` is a digest of the guard that saw it."""
+    """A record that a fork of the case showed the mistake. `guard` is the fingerprint of the guard that saw it."""
 
     version: Version = 1
     guard: str

@@ -1,18 +1,24 @@
-"""`sprag check`: each incident is still blocked and each example still judged rightly. No model is called."""
+"""Proving guards on incidents and examples, for `sprag learn` and `sprag check`. No model is called."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Literal
 from xml.etree import ElementTree
 
+from sprag.checks.foresight import foreseen, rebased
+from sprag.checks.guard import Guard, Hit
+from sprag.core.effects import Effect
+from sprag.errors import SpragError
 from sprag.project import Project
-from sprag.project.rules import Rule
+from sprag.project.offline_hooks import run_guard
+from sprag.project.settings import Example, Rule
 from sprag.ratchet.cases import Case, Incident, load_cases
-from sprag.ratchet.lines import instruction_files, rule_lines
-from sprag.ratchet.proof import fires, wrong_examples
-from sprag.ratchet.trial_copy import gone
-from sprag.util.errors import SpragError
+from sprag.ratchet.rules import instruction_files, rule_lines
+from sprag.ratchet.trial_copy import gone, trial_copy
+from sprag.tools.effects import SHELL, WRITE, effect_of
 from sprag.util.git import Repository
 from sprag.util.paths import read_text
 from sprag.util.text import some
@@ -50,10 +56,8 @@ def _check_rule(project: Project, rule: Rule, cases: dict[str, Case]) -> Iterato
 
     if incident := case and case.part(Incident):
         unblocked = ["The guard no longer blocks the incident." if rule.guard else "The rule has lost its guard."]
-        yield attempt(
-            "incident",
-            lambda: [] if rule.guard and fires(rule.guard, incident.effect.whole(), project, case) else unblocked,
-        )
+        effect = incident.effect.whole()
+        yield attempt("incident", lambda: [] if rule.guard and fires(rule.guard, effect, project, case) else unblocked)
     elif rule.table.case and not case:
         # A rule that was written by hand may name a case that nobody has cut, and still prove itself by its examples.
         proved = not rule.guard or any(example.expect == "block" for example in rule.table.examples)
@@ -69,10 +73,7 @@ def _check_rule(project: Project, rule: Rule, cases: dict[str, Case]) -> Iterato
 def _check_instructions(project: Project) -> Iterator[Finding]:
     rules, found = {rule.id: rule for rule in project.rules}, list(rule_lines(project))
     for path in instruction_files(project):
-        name, own = (
-            str(path.relative_to(project.root) if path.is_relative_to(project.root) else path),
-            [line for line in found if line.path == path],
-        )
+        name, own = os.path.relpath(path, project.root), [line for line in found if line.path == path]
         if (count := len(read_text(path).splitlines())) > MOST_LINES:
             yield Finding(
                 name, "length", "warning", f"It has {count} lines, over {MOST_LINES}. Every turn pays for them."
@@ -80,10 +81,13 @@ def _check_instructions(project: Project) -> Iterator[Finding]:
         for line in own:
             if line.rule and line.rule not in rules:
                 yield Finding(
-                    name, "marker", "warning", f"Line {line.number} is marked {line.rule}, but there is no such rule."
+                    name,
+                    "marker",
+                    "warning",
+                    f"Line {line.lines[0] + 1} is marked {line.rule}, but there is no such rule.",
                 )
         backed = {id for id, rule in rules.items() if rule.table.incident or rule.table.case}
-        if bare := [str(line.number) for line in own if line.rule not in backed and line.rule in (None, *rules)]:
+        if bare := [str(line.lines[0] + 1) for line in own if line.rule not in backed and line.rule in (None, *rules)]:
             yield Finding(
                 name, "no incident", "warning", f"These rule lines have no incident behind them: {some(bare)}."
             )
@@ -102,3 +106,44 @@ def junit(checks: Sequence[Finding]) -> bytes:
             message = "".join(char if char.isprintable() else " " for char in found.detail)
             ElementTree.SubElement(case, "failure" if found.status == "failed" else "skipped", message=message)
     return bytes(ElementTree.tostring(suite, encoding="utf-8", xml_declaration=True))
+
+
+# Examples are judged as in an empty project, so that their verdict doesn't depend on today's files.
+_NOWHERE = Path("/nonexistent/project")
+
+
+def example(guard: Guard, expect: str, text: str, path: str) -> Example:
+    """Make an example from a line of code, a command or a path, whichever the guard looks at."""
+    if guard.looks_at == "command":
+        return Example.model_validate({"expect": expect, "tool": SHELL, "input": {"command": text}})
+    path, text = (text, "") if guard.looks_at == "paths" else (path, text.rstrip("\n") + "\n")
+    return Example.model_validate({"expect": expect, "tool": WRITE, "input": {"path": path, "content": text}})
+
+
+def fires(guard: Guard, effect: Effect, project: Project, case: Case | None) -> bool:
+    """Whether the guard fires. One that breaks proves nothing, so that raises."""
+    hits = _run_on_a_copy(guard, effect, project, case) if guard.run else guard.hits(effect)
+    if hits and hits[0].broke:
+        raise SpragError(f"The guard's command broke: {hits[0].evidence}" if guard.run else hits[0].evidence)
+    return bool(hits)
+
+
+def _run_on_a_copy(guard: Guard, effect: Effect, project: Project, case: Case | None) -> list[Hit]:
+    with trial_copy(case, project, at_the_mistake=True, guard=guard) as copy:
+        base = copy.project.moved(project.base)
+        if guard.on != "before_tool":
+            for file in effect.files:
+                copy.files.put(base / file.path, None if file.after is None else file.after.encode())
+        return run_guard(replace(copy.project, workspace=project.base), guard, effect, base, copy.sandbox)
+
+
+def wrong_examples(guard: Guard | None, examples: Sequence[Example], project: Project, case: Case | None) -> list[str]:
+    problems = []
+    for given in examples:
+        effect = rebased(foreseen(effect_of(given.tool, given.input), _NOWHERE), ".")
+        if not (effect.command or effect.files or (guard and guard.run)):
+            problems.append(f"This example does nothing that a guard could see: {given.tool} {given.input}")
+        elif (guard is not None and fires(guard, effect, project, case)) != (given.expect == "block"):
+            verb = "lets through what it should block" if given.expect == "block" else "blocks what it should allow"
+            problems.append(f"The guard {verb}: {given.tool} {given.input}")
+    return problems

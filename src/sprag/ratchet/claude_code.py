@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from sprag.checks.claude.names import from_claude
+from sprag.checks.foresight import foreseen, reader, rebased
 from sprag.checks.guard import Guard, Hit, guard_in, rule_files
-from sprag.checks.texts import foreseen, reader, rebased
 from sprag.core.effects import Effect
+from sprag.errors import UsageError
 from sprag.ratchet.records import remember
 from sprag.tools.effects import effect_of
-from sprag.util.errors import UsageError
 from sprag.util.paths import child, from_root, project_root, read_document
 
 COMMAND = "sprag hook"
@@ -34,8 +34,10 @@ def refusals(payload: bytes) -> list[str]:
     root = project_root(folder)
     base = next((above for above in reversed(from_root(root, folder)) if child(above, ".sprag")), root)
     guards = list(filter(None, map(guard_in, rule_files(base))))
+    if not guards:
+        return []
     said = []
-    for effect in _effects(tool, input, folder, base, before=name == "PreToolUse") if guards else ():
+    for effect in _effects(tool, input, folder, base, before=name == "PreToolUse"):
         for guard in guards:
             if guard.run:
                 hits = _run(guard, effect, folder, base) if guard.on in _POINTS.get(name, ()) else []
@@ -52,13 +54,8 @@ def _effects(tool: str, input: dict[str, Any], folder: Path, base: Path, *, befo
         for edit in input.get("edits", []):
             yield from _effects("Edit", {**edit, "file_path": input.get("file_path")}, folder, base, before=False)
     elif tool == "NotebookEdit":
-        yield from _effects(
-            "Write",
-            {"file_path": input.get("notebook_path"), "content": input.get("new_source", "")},
-            folder,
-            base,
-            before=False,
-        )
+        written = {"file_path": input.get("notebook_path"), "content": input.get("new_source", "")}
+        yield from _effects("Write", written, folder, base, before=False)
     else:
         name, own = from_claude(tool, input)
         effect = foreseen(effect_of(name, own), folder, reader(folder) if before else None)

@@ -15,11 +15,11 @@ from sprag.core.effects import Effect, FileEffect
 from sprag.core.events import RunResumed
 from sprag.core.history import History
 from sprag.core.messages import Message, Reply, Results
+from sprag.errors import UsageError
 from sprag.project import Project
+from sprag.ratchet.backtest import RecordedCall, RecordedRun
 from sprag.ratchet.cases import HERE, CaseTable, Conversation, Incident, StoredEffect, file_of
 from sprag.ratchet.patches import Patches
-from sprag.ratchet.recorded_run import RecordedCall, RecordedRun
-from sprag.util.errors import UsageError
 from sprag.util.text import Secrets, clip, map_strings, mask_lookalikes
 from sprag.workspace import Sandbox, open_workspace
 from sprag.workspace.boundary import is_secret
@@ -112,11 +112,8 @@ def _essentials(effect: Effect, guard: Guard) -> StoredEffect:
     if guard.adds:
         files = [_changed_lines(file) for file in files]
     elif guard.looks_at == "paths":
-        files = [
-            FileEffect(file.path, file.before and "", file.after and "")
-            for file in effect.files
-            if guard.covers(file.path)
-        ]
+        covered = [file for file in effect.files if guard.covers(file.path)]
+        files = [FileEffect(file.path, file.before and "", file.after and "") for file in covered]
     input = {key: value for key, value in effect.input.items() if key in ("path", "command") or guard.run}
     return StoredEffect(tool=effect.tool, input=input, files=files)
 

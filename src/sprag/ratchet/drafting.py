@@ -9,16 +9,16 @@ from sprag.agent import Agent
 from sprag.checks.guard import only_in
 from sprag.checks.hook import Hook, HookEvent
 from sprag.checks.layer import Checks
-from sprag.core.answers import json_in
-from sprag.core.errors import RunError
+from sprag.core.effects import FileEffect
 from sprag.core.events import CallFinished, Replied
 from sprag.core.messages import Model
+from sprag.core.steps import json_in
+from sprag.errors import RunError, SpragError
 from sprag.layers.budget import Budget
 from sprag.layers.feedback import Feedback
 from sprag.layers.retry import Retry
-from sprag.ratchet.recorded_run import RecordedRun
+from sprag.ratchet.backtest import RecordedRun
 from sprag.ratchet.records import trial_journal
-from sprag.util.errors import SpragError
 from sprag.util.text import clip
 
 INSTRUCTIONS = """You review the record of a coding agent's run, so that its mistake is not made again.
@@ -80,11 +80,13 @@ def _transcript(record: RecordedRun, room: int) -> str:
         lines.append(
             f"Step {made.step}: {made.call.name} {clip(json.dumps(made.call.input, ensure_ascii=False), each)}"
         )
-        for file in effect.files[:10] if effect.command else ():
-            added = "\n".join(only_in((file.after or "").splitlines(), (file.before or "").splitlines()))
-            lines.append(
-                f"  deleted {file.path}" if file.after is None else f"  added to {file.path}: {clip(added, each)}"
-            )
+        if effect.command:
+            lines += [_described(file, each) for file in effect.files[:10]]
         lines.append(f"  result: {results.get((made.run, made.call.id), 'none')}")
     lines.append(f"Step {summary.steps}, the last ({summary.status}): {clip(last_words, 2000)} {summary.reason}")
     return clip("\n".join(lines), room)
+
+
+def _described(file: FileEffect, room: int) -> str:
+    added = "\n".join(only_in((file.after or "").splitlines(), (file.before or "").splitlines()))
+    return f"  deleted {file.path}" if file.after is None else f"  added to {file.path}: {clip(added, room)}"

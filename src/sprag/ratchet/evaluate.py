@@ -8,10 +8,9 @@ from sprag.checks.guard import Guard
 from sprag.project import Project
 from sprag.ratchet.cases import Case
 from sprag.ratchet.records import recall, remember
-from sprag.ratchet.statistics import interval, p_lower
 from sprag.ratchet.trial_copy import CommitGone, HiddenRules, trial_copy
 from sprag.ratchet.trials import Arm, Trial, TrialRunner
-from sprag.ratchet.verdicts import Result, Tally, fill
+from sprag.ratchet.verdicts import Result, Tally, fill, interval, p_lower
 
 TRIALS = 5
 
@@ -35,20 +34,11 @@ class Evaluator:
             except CommitGone as error:
                 rows.append({"case": case.id, "skipped": str(error), **_rates([])})
                 continue
-            rows.append(
-                {
-                    "case": case.id,
-                    **_rates(trials),
-                    "runs": {trial.id: _word(trial, passed) for trial, passed in trials},
-                }
-            )
+            runs = {trial.id: _word(trial, passed) for trial, passed in trials}
+            rows.append({"case": case.id, **_rates(trials), "runs": runs})
             done += trials
-        report = {
-            "setup": label,
-            **_rates(done),
-            "cases": rows,
-            "hooks": self._catches([trial for trial, _ in done], arm),
-        }
+        hooks = self._catches([trial for trial, _ in done], arm)
+        report = {"setup": label, **_rates(done), "cases": rows, "hooks": hooks}
         report["worse"] = self._worse(report)
         if report["trials"]:
             remember(self.project.root, "evaluations", report)
@@ -88,13 +78,11 @@ class Evaluator:
                     {"name": rule.id, "kind": "guard", "firings": sum(trial.fired[rule.id] for trial in trials)}
                 )
         in_use = [row for row in rows if row["name"] not in arm.without and f"{row['kind']}s" not in arm.without]
-        return [
-            row | {"candidate_for_removal": bool(trials) and row["kind"] == "hook" and not row["firings"]}
-            for row in in_use
-        ]
+        idle = [row for row in in_use if trials and row["kind"] == "hook" and not row["firings"]]
+        return [row | {"candidate_for_removal": row in idle} for row in in_use]
 
     def _worse(self, report: Report) -> list[Report]:
-        """Each case against its last evaluation with this set-up."""
+        """The cases that did worse than in their last evaluation with this set-up."""
         last: dict[str, Report] = {}
         for earlier in recall(self.project.root, "evaluations"):
             if earlier["setup"] == report["setup"]:
@@ -106,20 +94,17 @@ class Evaluator:
 
 
 def compared(now: Report, then: Report) -> Report:
-    """`p` is the one-sided p-value for the difference, in whichever direction it lies."""
+    """Compare two pass rates. `p` is the one-sided p-value for the difference, whichever way it lies."""
     counts = [(report["passed"], report["trials"]) for report in (now, then)]
     p = min(p_lower(*counts[0], *counts[1]), p_lower(*counts[1], *counts[0]))
     return {"now": "{} of {}".format(*counts[0]), "before": "{} of {}".format(*counts[1]), "p": round(p, 4)}
 
 
 def _passed(trial: Trial, own: Sequence[Guard], watched: Sequence[Guard]) -> bool:
-    """With a check, a mistake that its guard caught is forgiven. With none, the guard is all there is to go by."""
+    """Whether a trial passed. With a check, a mistake that its guard caught is forgiven; with none, it isn't."""
     telling = own if trial.checked is None else watched
-    return (
-        trial.status == "completed"
-        and trial.checked is not False
-        and not any(trial.fired[guard.id] for guard in telling)
-    )
+    fired = any(trial.fired[guard.id] for guard in telling)
+    return trial.status == "completed" and trial.checked is not False and not fired
 
 
 def _word(trial: Trial, passed: bool) -> str:

@@ -16,8 +16,8 @@ from sprag.core import events
 from sprag.core.history import Summary
 from sprag.core.messages import Call, Note, Reply, ToolResult, Usage
 from sprag.core.protocols import Journal
+from sprag.errors import UsageError
 from sprag.models import prices
-from sprag.util.errors import UsageError
 from sprag.util.text import Secrets, clean, clip, map_strings, mask_lookalikes, short_hash
 
 _LONGEST_LINE = 16_000_000
@@ -30,7 +30,7 @@ _NOT_TYPED = re.compile(
 
 @dataclass
 class Imported:
-    """`status` is "imported", "updated", "unchanged" or "empty". `skipped` counts the lines that couldn't be read."""
+    """One import: "imported", "updated", "unchanged" or "empty". `skipped` counts the unreadable lines."""
 
     path: str
     run: str = ""
@@ -93,7 +93,7 @@ def import_transcript(journal: Journal, project: Path, path: Path) -> Imported:
 
 
 def _writer(journal: Journal, run_id: str, owner: int) -> Callable[[events.Event, datetime], None]:
-    """Unlike a `Run`, this keeps no history in memory, and events keep their own times."""
+    """A function that appends events with their own times. Unlike a `Run`, it keeps no history in memory."""
     summary, seq = Summary(run_id), 0
 
     def write(event: events.Event, time: datetime) -> None:
@@ -164,10 +164,9 @@ class _Converter:
             for round in (round for round in self.open if block["tool_use_id"] in round.calls):
                 text = self.safe(clip(_text(block.get("content")), _LONGEST_RESULT)) or "(no text)"
                 round.results[block["tool_use_id"]] = ToolResult(text, is_error=bool(block.get("is_error")))
-                if isinstance(details := entry.get("toolUseResult"), dict) and isinstance(
-                    details.get("originalFile"), str
-                ):
-                    round.overwrote[block["tool_use_id"]] = self.safe(details["originalFile"])
+                match entry.get("toolUseResult"):
+                    case {"originalFile": str(original)}:
+                        round.overwrote[block["tool_use_id"]] = self.safe(original)
         if text := _text(blocks).strip():
             typed = not (entry.get("isMeta") or entry.get("isCompactSummary") or _NOT_TYPED.match(text))
             note = Note(self.safe(clip(text, 10 * _LONGEST_RESULT)), "user" if typed else "claude-code")
@@ -216,10 +215,10 @@ class _Converter:
         if not self.started:
             self.outcome.status = "empty"
             return
-        ending = (
-            {"status": "completed"} if self.answered else {"status": "cancelled", "reason": "The transcript ends here."}
-        )
-        self.write(events.RunEnded.model_validate({**ending, "source_bytes": size}), self.time)
+        ending: dict[str, Any] = {"status": "completed", "source_bytes": size}
+        if not self.answered:
+            ending |= {"status": "cancelled", "reason": "The transcript ends here."}
+        self.write(events.RunEnded.model_validate(ending), self.time)
 
 
 def _text(content: Any) -> str:

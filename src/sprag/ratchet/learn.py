@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,16 @@ import tomlkit
 from sprag.agent import default_layers
 from sprag.checks.guard import Guard
 from sprag.core.effects import Effect
+from sprag.core.messages import Model
+from sprag.errors import SpragError, UsageError
 from sprag.project import Project
-from sprag.project.rules import Example, checked_name
-from sprag.ratchet import lines
-from sprag.ratchet.backtest import Backtest, backtest
+from sprag.project.settings import Example, checked_name
+from sprag.ratchet.backtest import Backtest, RecordedCall, RecordedRun, backtest
 from sprag.ratchet.cases import Case, Incident, cases_folder
+from sprag.ratchet.check import example, fires, wrong_examples
 from sprag.ratchet.cutting import CaseBuilder, UnsavedCase
-from sprag.ratchet.drafting import Draft
-from sprag.ratchet.proof import example, fires, wrong_examples
-from sprag.ratchet.recorded_run import RecordedCall, RecordedRun
-from sprag.util.errors import SpragError, UsageError
+from sprag.ratchet.drafting import Draft, draft
+from sprag.ratchet.rules import append_line, file_for_lines, line_for, rule_lines
 from sprag.util.paths import child
 
 _MOST_CANDIDATES = 30
@@ -47,17 +47,15 @@ class Proposal:
     def filled_from(self, draft: Draft) -> "Proposal":
         """Fill in from a draft what the user didn't give."""
         guard = draft.model_dump(include={"adds", "command", "protects", *(["files"] if draft.adds else [])})
-        return Proposal(
-            self.id or "-".join(draft.id.lower().split()),
-            self.rule or draft.rule,
-            self.incident or draft.incident,
-            self.guard or {key: value for key, value in guard.items() if value},
-            self.step or draft.step,
-            [*self.block, *draft.block],
-            [*self.allow, *draft.allow],
-            self.check,
-            self.keep,
-            self.include,
+        return replace(
+            self,
+            id=self.id or "-".join(draft.id.lower().split()),
+            rule=self.rule or draft.rule,
+            incident=self.incident or draft.incident,
+            guard=self.guard or {key: value for key, value in guard.items() if value},
+            step=self.step or draft.step,
+            block=[*self.block, *draft.block],
+            allow=[*self.allow, *draft.allow],
         )
 
 
@@ -80,7 +78,12 @@ class Learner:
         self.project = project
         self.record = record
 
-    def objection(self, proposal: Proposal) -> str | None:
+    async def drafted(self, model: Model, given: Proposal, complaint: str) -> Proposal:
+        """The proposal, with the rest drafted by a model until it holds."""
+        found = await draft(model, self.record, complaint, lambda it: self._objection(given.filled_from(it)))
+        return given.filled_from(found)
+
+    def _objection(self, proposal: Proposal) -> str | None:
         try:
             self.prove(proposal, with_backtest=False)
         except SpragError as error:
@@ -92,7 +95,7 @@ class Learner:
         id = self._free(proposal.id)
         builder = CaseBuilder(self.project, self.record, proposal.include)
         advice = builder.masked(proposal.rule)
-        line = lines.line_for(id, advice) if advice else ""
+        line = line_for(id, advice) if advice else ""
         guard = (
             Guard.from_table(id, {"message": " ".join(advice.split()), **proposal.guard}) if proposal.guard else None
         )
@@ -111,27 +114,16 @@ class Learner:
                     raise SpragError("\n".join(problems))
         incident = builder.shareable(proposal.incident or _describe(made, self.record))
         past = backtest(self.record.journal, self.project, [guard]) if guard and with_backtest else None
-        return Lesson(
-            id,
-            line,
-            _rule_file(id, incident, proposal, guard, examples) if line else "",
-            guard,
-            made,
-            examples,
-            cut,
-            past,
-        )
+        rule_file = _rule_file(id, incident, proposal, guard, examples) if line else ""
+        return Lesson(id, line, rule_file, guard, made, examples, cut, past)
 
     def _free(self, name: str) -> str:
         id = checked_name(name)
-        taken = {line.rule for line in lines.rule_lines(self.project)} | {rule.id for rule in self.project.rules}
+        taken = {line.rule for line in rule_lines(self.project)} | {rule.id for rule in self.project.rules}
         if id in taken or child(cases_folder(self.project), id):
             raise UsageError(f"A rule or case named {id} exists already. Choose another id.")
-        if id in (
-            "sandbox",
-            *(name for layer in default_layers() for name in layer.names()),
-            *(h.name for h in self.project.settings.hooks),
-        ):
+        names = [name for layer in default_layers() for name in layer.names()]
+        if id in ("sandbox", *names, *(hook.name for hook in self.project.settings.hooks)):
             raise UsageError(f"{id} is the name of a layer or a hook. Choose another id.")
         return id
 
@@ -166,17 +158,17 @@ class Learner:
 
     def save(self, lesson: Lesson) -> None:
         """Write the case, the rule and the line. The line goes last, so that no marker lacks its rule."""
-        instructions = lines.target(self.project) if lesson.line else None
+        instructions = file_for_lines(self.project) if lesson.line else None
         cases = cases_folder(self.project)
-        draft = cases / f".{lesson.id}.new"
-        shutil.rmtree(draft, ignore_errors=True)
-        _write_case(draft, lesson.cut)
-        draft.rename(cases / lesson.id)
+        unsaved = cases / f".{lesson.id}.new"
+        shutil.rmtree(unsaved, ignore_errors=True)
+        _write_case(unsaved, lesson.cut)
+        unsaved.rename(cases / lesson.id)
         if instructions:
             rules = child(cases.parent, "rules") or cases.parent / "rules"
             rules.mkdir(exist_ok=True)
             (rules / f"{lesson.id}.toml").write_text(lesson.rule_file, encoding="utf-8")
-            lines.append(instructions, lesson.line)
+            append_line(instructions, lesson.line)
 
 
 @contextmanager
@@ -201,13 +193,8 @@ def _describe(made: RecordedCall | None, record: RecordedRun) -> str:
 
 
 def _rule_file(id: str, incident: str, proposal: Proposal, guard: Guard | None, examples: Sequence[Example]) -> str:
-    document: dict[str, Any] = {
-        "version": 1,
-        "added": date.today(),
-        "incident": incident,
-        "case": id,
-        "keep": proposal.keep,
-    }
+    facts = {"added": date.today(), "incident": incident, "case": id, "keep": proposal.keep}
+    document: dict[str, Any] = {"version": 1, **facts}
     if guard:
         document["guard"] = {"message": guard.message} | {key: _plain(value) for key, value in proposal.guard.items()}
     for given in examples:

@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from sprag.checks.texts import foreseen
+from sprag.checks.foresight import foreseen
 from sprag.core.effects import Entry
-from sprag.core.errors import RunFailed
 from sprag.core.events import CheckpointTaken, FilesChanged
+from sprag.errors import RunFailed
 from sprag.project import Project
-from sprag.ratchet.recorded_run import RecordedCall, RecordedRun
+from sprag.ratchet.backtest import RecordedCall, RecordedRun
 from sprag.shell.line import parse
 from sprag.util.git import Repository
 from sprag.util.paths import HARNESS_FILES, inside, matcher
@@ -25,7 +25,7 @@ _NO_CHECKPOINTS = "The run has no checkpoints, so what commands did to files, an
 
 
 class Patches:
-    """`make` fills in the patch `files`, the `paths` that they hold, and what the case `lacks`.
+    """Builds a case's patch `files`, and notes the `paths` that they hold and what the case `lacks`.
 
     Its trees are the workspace's, in memory, with paths relative to the workspace.
     """
@@ -148,7 +148,7 @@ class Patches:
         return kept
 
     def _replay_start(self, tree: Tree) -> None:
-        """With no checkpoints, the calls themselves are all there is to go on, and the files that they named."""
+        """Guess the start of a run that has no checkpoints, from its calls and the files that they named."""
         written = {file.path: made for made, effect in reversed(list(self.record.effects())) for file in effect.files}
         for name in filter(_may_share, self._touched()):
             source, first = self.project.root / self.prefix / name, written.get(self.record.path(name))

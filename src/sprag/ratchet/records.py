@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def trial_journal() -> "SqliteJournal":
-    """A journal of their own keeps trials out of `last`, backtests and the counts of firings."""
+    """The journal of trials. It keeps them out of `last`, backtests and the counts of firings."""
     from sprag.journal import SqliteJournal
 
     return SqliteJournal(state_folder() / "trials.db")
@@ -33,7 +33,7 @@ def remember(project: Path, kind: str, entry: dict[str, Any]) -> None:
 
 
 def recall(project: Path, kind: str) -> Iterator[dict[str, Any]]:
-    """Oldest first."""
+    """The entries of one kind, oldest first."""
     with suppress(FileNotFoundError), _path(project, kind).open(encoding="utf-8") as file:
         for line in file:
             try:

@@ -10,13 +10,13 @@ from functools import cached_property
 from pathlib import Path
 
 from sprag.checks.guard import Guard
+from sprag.errors import SpragError, UsageError
 from sprag.project import Project
 from sprag.project.loading import Options, sandbox_for
 from sprag.project.mcp_servers import McpFile
 from sprag.ratchet.cases import Case
-from sprag.ratchet.lines import rule_lines
-from sprag.shell.scripts import scripts
-from sprag.util.errors import SpragError, UsageError
+from sprag.ratchet.rules import rule_lines
+from sprag.shell.files import scripts
 from sprag.util.markers import without_rules
 from sprag.util.paths import child, from_root, is_dependency, remove_folder
 from sprag.workspace import Sandbox

@@ -1,6 +1,5 @@
 """One trial: a case run in a scratch copy, from its start or forked just before the mistake."""
 
-import asyncio
 import secrets
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,18 +10,17 @@ from sprag import models
 from sprag.agent import Agent
 from sprag.checks.guard import Guard
 from sprag.checks.hook import Hook, HookEvent
-from sprag.core.errors import BudgetSpent, GaveUp, ModelError, NotAnAnswer, RunError, RunStopped
 from sprag.core.events import Event, GuardFired, GuardPassed, HookRan, ModelCalled, PrefixStarted, RunStarted
 from sprag.core.layer import Layer, NextModel
-from sprag.core.messages import Message, Model, Reply, Request, Usage, characters
+from sprag.core.messages import Message, Model, ModelError, Reply, Request, Usage, characters
 from sprag.core.protocols import Journal
 from sprag.core.run import Run
+from sprag.errors import BudgetSpent, GaveUp, NotAnAnswer, RunError, RunStopped, SpragError
 from sprag.project import Options, Project, load_agent
 from sprag.project.loading import connect
 from sprag.project.offline_hooks import run_hook
 from sprag.ratchet.cases import Case, Conversation, placed
 from sprag.ratchet.trial_copy import HiddenRules, TrialCopy
-from sprag.util.errors import SpragError
 from sprag.util.paths import child, remove_folder, run_folder
 from sprag.util.text import clip, map_strings
 
@@ -37,7 +35,7 @@ def trial_model(project: Project, name: str | None) -> Model:
 
 
 def estimate(model: Model, trials: int, steps: int, messages: Sequence[Message] = ()) -> float | None:
-    """Dollars, if every trial took all its steps with nothing cached."""
+    """The cost in dollars, if every trial took all its steps with nothing cached."""
     start = _PROMPT_TOKENS + sum(map(characters, messages)) // 4
     if not isinstance(model, models.Adapter):
         return None
@@ -64,7 +62,7 @@ class CostLimit:
 
 @dataclass
 class Trial:
-    """`void` says why the trial shows nothing, if it doesn't."""
+    """What happened in one trial. `void` says why it shows nothing, if it doesn't."""
 
     id: str
     status: str = ""
@@ -90,10 +88,6 @@ class Trial:
             self.cost = None if self.cost is None or event.cost is None else self.cost + event.cost
 
 
-class _Halt(BudgetSpent):
-    """Ends a trial, and its subagents with it."""
-
-
 @dataclass(frozen=True, eq=False)
 class _TrialLimits(Layer):
     inherited = True
@@ -105,7 +99,7 @@ class _TrialLimits(Layer):
         if self.limit.reached:
             self.trial.void = "the cost limit was reached"
         if self.limit.reached or self.trial.fired[self.until or ""]:
-            raise _Halt("The trial is over.", self.trial.id)
+            raise BudgetSpent("The trial is over.", self.trial.id)
         reply = await next(run, request)
         self.limit.spent += reply.cost or 0
         self.limit.known &= reply.cost is not None
@@ -130,7 +124,7 @@ class TrialRunner:
     limit: CostLimit
 
     async def run(self, case: Case, template: TrialCopy, arm: Arm, *, fork: bool, until: str | None = None) -> Trial:
-        """With `until`, the trial ends as soon as that rule's guard fires, and the case's check is not run."""
+        """Run one trial. With `until`, it ends as soon as that rule's guard fires, and no check is run."""
         trial = Trial(f"trial-{secrets.token_hex(6)}")
         with template.duplicate() as copy:
             agent = self._agent(copy, arm, _TrialLimits(self.limit, trial, until))
@@ -189,14 +183,3 @@ async def _check(case: Case, copy: TrialCopy, trial: Trial) -> None:
         copy.project, Hook("check", event.on, case.table.check), event, copy.workspace, copy.sandbox
     )
     trial.checked = output.exit_code == 0
-
-
-async def in_parallel(jobs: int, work: Callable[[], Any]) -> None:
-    """Run so many copies of a worker. If one raises, the others are cancelled."""
-    workers = [asyncio.create_task(work()) for _ in range(jobs)]
-    try:
-        await asyncio.gather(*workers)
-    finally:
-        for worker in workers:
-            worker.cancel()
-        await asyncio.wait(workers)

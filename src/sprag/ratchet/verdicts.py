@@ -1,11 +1,10 @@
 """From counts of trials to a verdict. A false `obsolete` is the worst result, so every doubt counts against it."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from math import comb, exp, lgamma, log
 from typing import Literal
-
-from sprag.ratchet.statistics import p_lower, upper_bound
-from sprag.ratchet.trials import in_parallel
 
 Verdict = Literal["needed", "line-suffices", "obsolete", "inconclusive"]
 Result = Literal["mistake", "clean", "unfinished", "void"]
@@ -14,9 +13,35 @@ RARE = 0.10
 TRIALS = 29  # the fewest clean trials that put the 95% bound under 10%
 
 
+def _at_most(k: int, n: int, rate: float) -> float:
+    """The chance of k or fewer events in n trials."""
+    ways = (lgamma(n + 1) - lgamma(i + 1) - lgamma(n - i + 1) for i in range(k + 1))
+    return sum(exp(way + i * log(rate) + (n - i) * log(1 - rate)) for i, way in enumerate(ways))
+
+
+def upper_bound(k: int, n: int, alpha: float = 0.05) -> float:
+    """The one-sided Clopper-Pearson bound on a rate, after k events in n trials."""
+    low, high = 0.0, 1.0
+    for _ in range(40 if k < n else 0):
+        middle = (low + high) / 2
+        low, high = (middle, high) if _at_most(k, n, middle) > alpha else (low, middle)
+    return high
+
+
+def interval(k: int, n: int) -> tuple[float, float]:
+    """The two-sided 95% Clopper-Pearson interval."""
+    return round(1 - upper_bound(n - k, n, 0.025), 4), round(upper_bound(k, n, 0.025), 4)
+
+
+def p_lower(k: int, n: int, other_k: int, other_n: int) -> float:
+    """Fisher's one-sided p-value for the first rate being lower than the other."""
+    events = k + other_k
+    return sum(comb(n, i) * comb(other_n, events - i) for i in range(k + 1)) / comb(n + other_n, events)
+
+
 @dataclass
 class Tally:
-    """`trials` counts the valid ones. The `unfinished` among them made no mistake, but may not have come to it."""
+    """One arm's counts. `trials` are the valid ones; the `unfinished` among them may not have come to the mistake."""
 
     trials: int = 0
     mistakes: int = 0
@@ -55,17 +80,21 @@ async def fill(
             under_way -= 1
             tally.add(result)
 
-    await in_parallel(jobs, work)
+    workers = [asyncio.create_task(work()) for _ in range(jobs)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+        await asyncio.wait(workers)
 
 
 def decide(with_line: Tally, without: Tally, *, reproduced: bool, real_firings: int) -> tuple[Verdict, str]:
     if with_line.mistakes:
         p = p_lower(with_line.mistakes, with_line.trials, without.mistakes, without.trials)
         effect = "helps" if p < 0.05 else "doesn't measurably help"
-        return (
-            "needed",
-            f"The mistake occurs even with the line ({with_line}; {without} without). The line {effect} (p = {p:.2g}).",
-        )
+        found = f"The mistake occurs even with the line ({with_line}; {without} without)."
+        return "needed", f"{found} The line {effect} (p = {p:.2g})."
     if with_line.clear and without.mistakes:
         return "line-suffices", f"The mistake occurs only without the line ({without}; {with_line} with it)."
     if not (with_line.clear and without.clear):
@@ -73,21 +102,14 @@ def decide(with_line: Tally, without: Tally, *, reproduced: bool, real_firings: 
             f"There are too few valid trials to rule the mistake out: {with_line} with the line and {without} without, "
             f"besides {with_line.void + without.void} void ones. It takes {TRIALS} clean ones."
         )
+    clean = "No trial made the mistake"
     if any(upper_bound(0, tally.trials - tally.unfinished) >= RARE for tally in (with_line, without)):
         cut = with_line.unfinished + without.unfinished
-        return "inconclusive", f"No trial made the mistake, but {cut} were cut off and might have yet. Raise --steps."
+        return "inconclusive", f"{clean}, but {cut} were cut off and might have yet. Raise --steps."
     if not reproduced:
-        return (
-            "inconclusive",
-            "No trial made the mistake, but no fork of this case ever has, so it may not be a fair test.",
-        )
+        return "inconclusive", f"{clean}, but no fork of this case ever has, so it may not be a fair test."
     if real_firings:
-        return (
-            "inconclusive",
-            f"No trial made the mistake, but the guard has fired {real_firings} times in this model's real runs.",
-        )
+        return "inconclusive", f"{clean}, but the guard has fired {real_firings} times in this model's real runs."
     bound = max(with_line.bound, without.bound)
-    return (
-        "obsolete",
-        f"The mistake occurs in neither arm ({with_line} and {without}): under {bound:.1%}, at 95% confidence.",
-    )
+    found = f"The mistake occurs in neither arm ({with_line} and {without})"
+    return "obsolete", f"{found}: under {bound:.1%}, at 95% confidence."

@@ -1,6 +1,5 @@
 """The HTTP API and the dashboard."""
 
-from sprag.server.listening import bind, serve
-from sprag.server.service import Service
+from sprag.server.service import Service, bind, serve
 
 __all__ = ["Service", "bind", "serve"]

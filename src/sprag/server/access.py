@@ -12,8 +12,7 @@ from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 
-from sprag.core.errors import RunBusy
-from sprag.util.errors import Conflict, SpragError, UsageError
+from sprag.errors import Conflict, RunBusy, SpragError, UsageError
 from sprag.util.text import valid
 from sprag.workers.queue import QueueFull
 

@@ -31,11 +31,11 @@ def add(closed: APIRouter, without_token: APIRouter, unchecked: APIRouter, servi
 
     @closed.get("/metrics", response_class=Response)
     async def get_metrics() -> Response:
-        """In Prometheus's text format."""
+        """The metrics, in Prometheus's text format."""
         return Response(serving.metrics.text(len(serving.runs.feed)), media_type=CONTENT_TYPE_LATEST)
 
     @unchecked.get("/healthz")
     async def get_health() -> dict[str, str]:
-        """It needs no token, and answers to any Host, as probes require."""
+        """A health probe. It needs no token, and answers to any Host."""
         serving.runs.journal.queued(serving.runs.name)
         return {"status": "ok"}

@@ -9,14 +9,13 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 
 from sprag.core.events import ModelCalled
+from sprag.errors import Conflict
 from sprag.project import Project
-from sprag.ratchet.drafting import draft
+from sprag.ratchet.backtest import RecordedRun
 from sprag.ratchet.learn import Learner, Proposal
-from sprag.ratchet.overview import firings, rule_statuses
-from sprag.ratchet.recorded_run import RecordedRun
+from sprag.ratchet.rules import firings, rule_statuses
 from sprag.server.shapes import PROBLEMS, LessonRequest
 from sprag.server.state import ServerState
-from sprag.util.errors import Conflict
 
 
 def add(router: APIRouter, serving: ServerState) -> None:
@@ -33,15 +32,12 @@ def add(router: APIRouter, serving: ServerState) -> None:
             raise Conflict("This server runs an agent of your own, which doesn't read the project's rules.")
         learner = Learner(project(), await asyncio.to_thread(RecordedRun, journal, run, project().base))
         guard = body.model_dump(include={"files", "adds", "command", "protects"}, exclude_defaults=True)
-        given = proposal = Proposal(body.id, body.rule, body.complaint, guard, body.step, body.block, body.allow)
+        proposal = Proposal(body.id, body.rule, body.complaint, guard, body.step, body.block, body.allow)
         if not (body.id and body.rule):
             if body.save:
                 raise Conflict("Only a rule that you have seen can be saved: send its id and text.")
             complaint = f"{body.complaint} The mistake is at step {body.step}." if body.step else body.complaint
-            drafted = await draft(
-                agent.setup.model, learner.record, complaint, lambda it: learner.objection(given.filled_from(it))
-            )
-            proposal = given.filled_from(drafted)
+            proposal = await learner.drafted(agent.setup.model, proposal, complaint)
         async with saving:
             lesson = await asyncio.to_thread(learner.prove, proposal)
             if body.save:
@@ -67,19 +63,15 @@ def add(router: APIRouter, serving: ServerState) -> None:
 
     @router.get("/api/spending", responses=PROBLEMS)
     def get_spending(days: Annotated[int, Query(ge=1, le=366)] = 30) -> dict[str, Any]:
-        """For each day (UTC) and model. `cost` covers the steps whose price is known; `unpriced` counts the rest."""
+        """Spending by day (UTC) and model. `cost` covers the steps of known price; `unpriced` counts the rest."""
         since = (datetime.now(UTC) - timedelta(days=days - 1)).replace(hour=0, minute=0, second=0, microsecond=0)
         rows: dict[tuple[str, str], dict[str, float]] = defaultdict(lambda: defaultdict(int))
         for run in journal.runs(**serving.scope, since=since, limit=None):
             for event in journal.read(run.id, only=[ModelCalled]):
                 if event.time >= since:
                     row = rows[f"{event.time:%Y-%m-%d}", event.model]
-                    counts = {
-                        "steps": 1,
-                        "tokens": event.usage.total_tokens,
-                        "cost": event.cost or 0,
-                        "unpriced": event.cost is None,
-                    }
-                    for name, count in counts.items():
-                        row[name] += count
+                    row["steps"] += 1
+                    row["tokens"] += event.usage.total_tokens
+                    row["cost"] += event.cost or 0
+                    row["unpriced"] += event.cost is None
         return {"spending": [{"day": day, "model": model, **row} for (day, model), row in sorted(rows.items())]}

@@ -11,10 +11,10 @@ from fastapi.responses import JSONResponse
 from sprag.checks.people import Questions
 from sprag.core.events import RunEnded
 from sprag.core.history import Summary
+from sprag.errors import Conflict
 from sprag.server.shapes import PROBLEMS, Approval, Message, Number, RunPage, RunView, Status, Submission
 from sprag.server.state import ServerState
 from sprag.server.streams import EventStream, frames
-from sprag.util.errors import Conflict
 from sprag.util.text import clip, some, valid
 from sprag.workers.working_copy import Application, apply_to_original
 from sprag.workspace.diffs import FileDiff
@@ -40,24 +40,19 @@ def _add_reading(router: APIRouter, serving: ServerState) -> None:
         cursor: str | None = None,
         limit: Annotated[int, Query(ge=1, le=200)] = 50,
     ) -> RunPage:
-        """The newest first. Tasks are shortened here."""
+        """The runs, newest first, with their tasks shortened."""
         # A run whose process died is stored as running, and shown as queued or failed.
         statuses = [status, "running"] if status in ("queued", "failed") else [status] if status else []
         last = serving.find(cursor) if cursor else None
-        options: dict[str, Any] = {
-            "search": valid(q.strip()),
-            "statuses": statuses,
-            "older_than": last,
-            "by_start": True,
-        }
-        found = journal.runs(**serving.scope, **options, limit=limit + 1)
+        options: dict[str, Any] = {"search": valid(q.strip()), "statuses": statuses, "older_than": last}
+        found = journal.runs(**serving.scope, **options, by_start=True, limit=limit + 1)
         views = [RunView.of(run, task=run.task[:300]) for run in found[:limit]]
         following = found[limit - 1].id if len(found) > limit else None
         return RunPage(runs=[view for view in views if status in (None, view.status)], next=following)
 
     @router.get("/api/runs/{id}", responses=PROBLEMS)
     async def get_run(id: str) -> RunView:
-        """With the answer if the run has completed, and the question if it waits."""
+        """One run, with its answer if it has completed, and its question if it waits."""
         return _detailed(serving, serving.find(id))
 
     @router.get("/api/runs/{id}/events", response_class=EventStream, responses=PROBLEMS)

@@ -1,36 +1,37 @@
-"""`Service`: an agent behind a queue, with a router for any FastAPI app."""
+"""`Service`: an agent behind a queue, with a router for any FastAPI app; and running it under uvicorn."""
 
 import asyncio
+import gc
 import logging
 import os
+import resource
 import secrets
+import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import cached_property
 
+import uvicorn
 from fastapi import APIRouter, FastAPI
 
 from sprag.agent import Agent
 from sprag.core.history import Summary
+from sprag.errors import UsageError
 from sprag.journal import SqlJournal, open_journal
 from sprag.journal.feed import Feed
 from sprag.project import Options
 from sprag.server import pages, ratchet_routes, run_routes
 from sprag.server.access import MAX_BODY, AccessCheck
-from sprag.server.metrics import Metrics
-from sprag.server.state import ServerState
-from sprag.util.errors import UsageError
+from sprag.server.state import Metrics, ServerState
 from sprag.util.text import short_hash
-from sprag.workers.local import LocalDispatcher
-from sprag.workers.queue import Dispatcher, RunQueue
-from sprag.workers.sources import AgentSource
-from sprag.workers.worker import Worker, default_concurrency
+from sprag.workers.queue import Dispatcher, LocalDispatcher, RunQueue
+from sprag.workers.worker import AgentSource, Worker, default_concurrency
 
 SWEEP_EVERY = 10
 
 
 class Service:
-    """Without an `agent`, it serves the project's. With `temporal`, a cluster's workers do the runs.
+    """Serves an agent, by default the project's. With `temporal`, a cluster's workers do the runs.
 
     `hosts` are the names that it may be reached by, besides loopback's. `concurrency` is how many runs work at once.
     """
@@ -66,11 +67,9 @@ class Service:
             dispatcher = LocalDispatcher(worker, concurrency or default_concurrency(first))
 
         def obstacle(run: Summary) -> str | None:
-            return (
-                "That run's files are on one machine, so workers can't continue it."
-                if temporal
-                else source.obstacle(run)
-            )
+            if temporal:
+                return "That run's files are on one machine, so workers can't continue it."
+            return source.obstacle(run)
 
         runs = RunQueue(journal, first, queue, dispatcher, max_queue, obstacle, Feed(journal))
         self.serving = ServerState(runs, metrics, is_the_projects=agent is None)
@@ -93,11 +92,8 @@ class Service:
     @cached_property
     def router(self) -> APIRouter:
         """The API and the dashboard. An app that includes it starts and stops the runs with its own lifespan."""
-        router, api, open_to_all = (
-            APIRouter(lifespan=self._lifespan),
-            self.closed_router(),
-            self.closed_router(token=False),
-        )
+        router = APIRouter(lifespan=self._lifespan)
+        api, open_to_all = self.closed_router(), self.closed_router(token=False)
         run_routes.add(api, self.serving)
         ratchet_routes.add(api, self.serving)
         pages.add(api, open_to_all, router, self.serving)
@@ -115,7 +111,7 @@ class Service:
         return app
 
     def end_streams(self) -> None:
-        """A web server waits for open responses before it shuts down, so call this first."""
+        """End the event streams. Call it before shutting down, since a web server waits for them."""
         self.serving.runs.feed.close()
 
     @asynccontextmanager
@@ -141,3 +137,38 @@ class Service:
                 await self.serving.runs.sweep()
             except Exception:
                 logging.getLogger("sprag").exception("The queue could not be swept.")
+
+
+def allow_many_runs() -> None:
+    """Raise the limit on open files and collect garbage less often, as hundreds of runs at once need."""
+    gc.set_threshold(50_000)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65_536 if hard < 0 else min(hard, 65_536)), hard))
+
+
+def bind(host: str, port: int) -> tuple[socket.socket, str]:
+    """The listening socket, and its address as a URL. Port 0 takes a free one."""
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except OSError as error:
+        raise UsageError(f"Can't listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
+    return listener, f"http://{shown}:{listener.getsockname()[1]}"
+
+
+def serve(service: Service, app: FastAPI, listener: socket.socket) -> bool:
+    """Serve until SIGINT or SIGTERM. Return whether it started."""
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            service.end_streams()
+            await super().shutdown(sockets)
+
+    allow_many_runs()
+    server = Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5, backlog=2048))
+    server.run([listener])
+    return server.started

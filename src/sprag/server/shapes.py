@@ -34,7 +34,7 @@ class Approval(Body):
 
 
 class LessonRequest(Body):
-    """With `id` and `rule`, no model is asked. Nothing is written unless `save` is true."""
+    """A rule to draft or prove. With `id` and `rule`, no model is asked. Nothing is written without `save`."""
 
     step: Number | None = None
     complaint: Short = ""

@@ -29,18 +29,13 @@ def _frame(row: Row) -> str:
 
 
 class EventStream(StreamingResponse):
-    """A client that stops reading is dropped. The run never waits for one."""
+    """A response that drops a client that stops reading, so that nothing waits for one."""
 
     media_type = "text/event-stream"
 
     async def stream_response(self, send: Send) -> None:
-        await send(
-            {
-                "type": "http.response.start",
-                "status": 200,
-                "headers": [*self.raw_headers, (b"x-accel-buffering", b"no")],
-            }
-        )
+        headers = [*self.raw_headers, (b"x-accel-buffering", b"no")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         async with aclosing(self.body_iterator) as body:  # type: ignore[type-var]
             async for frame in body:
                 try:

@@ -58,7 +58,7 @@ class Command:
 
 @dataclass(frozen=True)
 class ShellLine:
-    """`commands` includes those in pipes, lists and substitutions, behind `env` and the like, and in `bash -c`."""
+    """A parsed line. `commands` includes those in pipes, lists, substitutions and `bash -c`, and behind `env`."""
 
     syntax: "Node"
     commands: tuple[Command, ...]

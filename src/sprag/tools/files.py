@@ -12,9 +12,9 @@ from pydantic import Field
 from sprag.core.messages import Call, ToolResult
 from sprag.core.run import SMALL_RESULT, Run
 from sprag.core.tool import Tool, tool
-from sprag.tools.effects import EDIT, WRITE, of_edit, of_write
+from sprag.errors import ToolError
+from sprag.tools.effects import EDIT, WRITE, of_edit
 from sprag.util.edits import in_style_of, replace_text
-from sprag.util.errors import ToolError
 from sprag.util.text import MASK, counted
 
 LONGEST_LINE = 4_000
@@ -81,7 +81,7 @@ def _edit_file(run: Run, call: Call, path: str, old: str, new: str, replace_all:
     return ToolResult(f"Edited {path} at {lines}.", changed=_changed(run, real))
 
 
-write_file = replace(Tool.from_function(_write_file, name=WRITE), describe=of_write)
+write_file = replace(Tool.from_function(_write_file, name=WRITE), describe=of_edit)
 edit_file = replace(Tool.from_function(_edit_file, name=EDIT), describe=of_edit)
 
 
@@ -97,7 +97,7 @@ def _existing(real: Path, path: str) -> Path:
 
 
 def _text(real: Path, path: str) -> str:
-    """Bytes that aren't UTF-8 pass through unchanged."""
+    """A file's text. Bytes that aren't UTF-8 pass through unchanged."""
     if real.stat().st_size > LARGEST_EDIT:
         raise ToolError(f"{path} is over {LARGEST_EDIT:,} bytes. Change it with run_bash.")
     return real.read_bytes().decode(errors="surrogateescape")

@@ -8,8 +8,8 @@ from pydantic import Field
 from sprag.core.messages import Call, Text, ToolResult
 from sprag.core.run import Run
 from sprag.core.tool import Tool
+from sprag.errors import ToolError
 from sprag.tools.effects import SHELL, of_command
-from sprag.util.errors import ToolError
 from sprag.util.text import MASK
 
 

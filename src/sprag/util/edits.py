@@ -3,7 +3,7 @@
 import difflib
 import re
 
-from sprag.util.errors import ToolError
+from sprag.errors import ToolError
 
 _BOM = "\ufeff"
 _NEWLINE = re.compile(r"\r\n|\n")
@@ -19,10 +19,8 @@ def replace_text(text: str, old: str, new: str, *, everywhere: bool) -> tuple[st
     if first is None:
         raise ToolError(f"Nothing was changed: `old` doesn't occur in the file.{nearest(text, old)}")
     # Occurrences may overlap, as `aa` does in `aaa`.
-    starts = [
-        found.start()
-        for found in re.finditer(rf"(?<!\r)(?={pattern.pattern})|(?<=\r)(?!\n)(?={pattern.pattern})", text)
-    ]
+    ahead = rf"(?<!\r)(?={pattern.pattern})|(?<=\r)(?!\n)(?={pattern.pattern})"
+    starts = [found.start() for found in re.finditer(ahead, text)]
     numbers = ", ".join(str(text.count("\n", 0, start) + 1) for start in starts[:20])
     if len(starts) > 1 and not everywhere:
         raise ToolError(
@@ -34,7 +32,7 @@ def replace_text(text: str, old: str, new: str, *, everywhere: bool) -> tuple[st
 
 
 def _with_newlines(new: str, found: re.Match[str], text: str) -> str:
-    """Lines end as those that they replace did; further ones as the nearest line does."""
+    """Give new lines the endings of those that they replace, and further ones that of the nearest line."""
     usual = _NEWLINE.search(text, found.start()) or _NEWLINE.search(text)
     endings = iter(_NEWLINE.findall(found[0]))
     return _NEWLINE.sub(lambda own: next(endings, usual[0] if usual else own[0]), new)
@@ -54,7 +52,7 @@ def nearest(text: str, old: str) -> str:
 
 
 def in_style_of(before: str, content: str) -> str:
-    """A rewritten file keeps its byte order mark and CRLF, which the model was never shown."""
+    """Give new content the old file's byte order mark and CRLF, which the model was never shown."""
     if "\r" not in content and 0 < before.count("\r\n") == before.count("\n"):
         content = content.replace("\n", "\r\n")
     return _BOM + content.removeprefix(_BOM) if before.startswith(_BOM) else content

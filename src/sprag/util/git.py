@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Self
 
-from sprag.util.errors import SpragError
+from sprag.errors import SpragError
 from sprag.util.programs import trusted_program
 from sprag.util.text import as_text
 
@@ -86,7 +86,7 @@ class Repository(Git):
         return self.ask("cat-file", "-t", commit) == "commit"
 
     def _is_known_to(self, folder: Path) -> bool:
-        """A `.git` file can point anywhere. A real worktree or submodule is pointed back at."""
+        """Whether a git directory points back here, as a real worktree's or submodule's does."""
         if (folder / "gitdir").is_file():
             return (folder / (folder / "gitdir").read_text().strip()).resolve() == self.root / ".git"
         worktree = self.ask("config", "core.worktree")

@@ -14,7 +14,7 @@ from typing import Any
 import platformdirs
 from pathspec import GitIgnoreSpec
 
-from sprag.util.errors import UsageError
+from sprag.errors import UsageError
 from sprag.util.text import short_hash
 
 HARNESS_FILES = ("sprag.toml", ".sprag", "AGENTS.md", "CLAUDE.md", ".mcp.json", ".claude", ".agents")

@@ -28,6 +28,6 @@ def search_path(project: Path) -> list[Path]:
 
 
 def trusted_program(name: str, workspace: Path) -> str | None:
-    """A program to run outside the sandbox. The agent could plant one in the workspace's own part of PATH."""
+    """Find a program to run outside the sandbox: never in the workspace, where the agent could plant one."""
     folders = [folder for folder in search_path(workspace) if not folder.resolve().is_relative_to(workspace)]
     return shutil.which(name, path=os.pathsep.join(map(str, folders)))

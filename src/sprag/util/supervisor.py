@@ -33,7 +33,7 @@ def kill(pid: int) -> None:
 
 
 def end_all(shell: int) -> None:
-    """As a subreaper, we inherit each orphan, whatever its session. So kill our children until there are none."""
+    """Kill our children until there are none. As a subreaper, we inherit each orphan, whatever its session."""
     kill(-shell)
     try:
         while True:

@@ -91,7 +91,7 @@ def mask_lookalikes(text: str) -> str:
 
 
 def passwords_in(text: str) -> list[str]:
-    """As `.netrc`, `.pypirc`, `.npmrc` and `.git-credentials` write them."""
+    """The passwords in a text, as `.netrc`, `.pypirc`, `.npmrc` and `.git-credentials` write them."""
     return [*_URL_PASSWORD.findall(text), *(first or second for first, second in _STATED_PASSWORD.findall(text))]
 
 
@@ -126,7 +126,7 @@ class Secrets:
         for name, value in values.items():
             if _SECRET_NAME.search(name) and not os.path.exists(value):
                 found.append(value.removeprefix("Bearer "))
-            found += _URL_PASSWORD.findall(value) if "@" in value else []
+            found += _URL_PASSWORD.findall(value)
         self.add(found)
 
     def add(self, keys: Iterable[str]) -> None:
@@ -134,11 +134,11 @@ class Secrets:
         self._keys = {key for key in self._all if len(key) >= _SHORTEST_KEY}
 
     def scrub(self, text: str) -> str:
-        """For all that is recorded. It hides only long keys, since a short password may be a word of the task."""
+        """Hide long keys in text that is to be recorded. A short password may be a word of the task."""
         return _replace(valid(text), self._keys)
 
     def mask(self, text: str, from_files: Mapping[str, str]) -> str:
-        """For text from outside, such as results and errors. It hides short secrets too, and those of `.env` files."""
+        """Hide every secret in text from outside, such as a result: short ones too, and those `from_files`."""
         secrets = set(self._all)
         for value, name in from_files.items():
             if _SECRET_NAME.search(name) or not (len(value) < _SHORTEST_SECRET or _PLAIN.fullmatch(value)):

@@ -1,9 +1,10 @@
 """The queue of served runs. Each request is on disk before it is acknowledged, even with no worker in reach."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
 
@@ -12,11 +13,12 @@ from sprag.core.events import RunQueued, RunResumed, RunStarted
 from sprag.core.history import Summary
 from sprag.core.run import Run
 from sprag.core.runner import checked_id, checked_message
+from sprag.errors import Conflict, RunBusy, SpragError
 from sprag.journal import SqlJournal
 from sprag.journal.feed import Feed
 from sprag.session import Session
-from sprag.util.errors import Conflict, SpragError
 from sprag.util.text import Secrets, short_hash
+from sprag.workers.worker import Worker
 from sprag.workspace.stored_tree import TreeSaver
 
 
@@ -33,6 +35,37 @@ class Dispatcher(Protocol):
     async def stop(self) -> None: ...
 
 
+class LocalDispatcher:
+    """Carries out runs as tasks of this process."""
+
+    def __init__(self, worker: Worker, concurrency: int) -> None:
+        self._worker = worker
+        self._slots = asyncio.Semaphore(concurrency)
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    async def start(self) -> None:
+        self._worker.start()
+
+    async def wake(self, run_id: str, *, news: bool = True) -> None:
+        if run_id not in self._tasks and not self._worker.stopping:
+            self._tasks[run_id] = asyncio.create_task(self._work(run_id))
+
+    async def _work(self, run_id: str) -> None:
+        try:
+            async with self._slots:
+                await self._worker.work(run_id)
+        except RunBusy:
+            pass  # Another process has it. If that one dies, the next sweep brings the run back.
+        except Exception:
+            logging.getLogger("sprag").exception("The run %s could not be carried out.", run_id)
+        finally:
+            del self._tasks[run_id]
+
+    async def stop(self) -> None:
+        await self._worker.stop()
+        await asyncio.gather(*self._tasks.values())
+
+
 @dataclass
 class RunQueue:
     """The runs of one agent. `obstacle` says why a run that was started elsewhere can't be continued here."""
@@ -44,15 +77,12 @@ class RunQueue:
     most_queued: int
     obstacle: Callable[[Summary], str | None]
     feed: Feed
+    _submitting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @cached_property
     def _saver(self) -> TreeSaver | None:
         root, workspace = self.agent.project, self.agent.workspace
         return TreeSaver(self.journal, root if workspace.is_relative_to(root) else workspace) if workspace else None
-
-    @cached_property
-    def _submitting(self) -> asyncio.Lock:
-        return asyncio.Lock()
 
     async def submit(self, task: str, key: str | None = None) -> tuple[Summary, bool]:
         """Queue a run. Return it, and whether it is new. The same key gives the same run."""

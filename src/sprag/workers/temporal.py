@@ -14,8 +14,7 @@ from temporalio.service import RPCError
 from temporalio.worker import UnsandboxedWorkflowRunner
 from temporalio.worker import Worker as TemporalWorker
 
-from sprag.core.errors import RunBusy
-from sprag.util.errors import UsageError
+from sprag.errors import RunBusy, UsageError
 from sprag.workers.worker import Worker
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=10)
@@ -24,7 +23,7 @@ _RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.5), maximum_interval=t
 
 @workflow.defn(name="sprag-run")
 class RunWorkflow:
-    """It ends when the run has nothing to do, so a run that waits for a person holds nothing."""
+    """One run's workflow. It ends when the run has nothing to do, so a waiting run holds nothing."""
 
     def __init__(self) -> None:
         self.woken = True
@@ -47,7 +46,7 @@ class RunWorkflow:
 
 
 async def connect(address: str) -> Client:
-    """TLS, the API key and the namespace come from Temporal's own variables and configuration file."""
+    """Connect to Temporal. TLS, the API key and the namespace come from its own variables and configuration file."""
     options = ClientConfig.load_client_connect_config()
     options["target_host"] = address
     # Left to itself, Temporal's core writes its warnings to stdout, and stalls if nobody reads them.
@@ -81,7 +80,7 @@ class TemporalDispatcher:
             logging.getLogger("sprag").warning("Temporal didn't take the run %s (%s). It stays queued.", run_id, error)
 
     async def stop(self) -> None:
-        """The runs are on the workers, and go on."""
+        """Do nothing: the runs are on the workers, and go on."""
 
 
 async def work_for(client: Client, queue: str, worker: Worker, concurrency: int, stop: asyncio.Event) -> None:

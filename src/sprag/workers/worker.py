@@ -1,17 +1,21 @@
-"""Carrying out one queued run: its workspace, the orders left for it, and pausing it when the process must stop."""
+"""Carrying out one queued run: its agent, its workspace, its orders, and pausing it when the process must stop."""
 
 import asyncio
+import importlib
+import sys
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from sprag.agent import Agent
-from sprag.core.errors import RunBusy, RunError
-from sprag.core.events import Event, RunEnded, RunResumed, TextDelta, WorkspaceShipped
+from sprag.core.events import RunEnded, RunResumed, RunStarted, TextDelta, WorkspaceShipped
 from sprag.core.history import Summary
-from sprag.core.run import Run
+from sprag.core.run import Listener, Run
+from sprag.errors import RunBusy, RunError, UsageError
 from sprag.journal import SqlJournal
 from sprag.layers.inbox import Inbox, deliver
+from sprag.project import Options, Project, RunSettings
 from sprag.session import CANCELLED
 from sprag.workers.working_copy import fetch_outputs, working_copy
 
@@ -19,18 +23,59 @@ GRACE = 10
 _LOOK_EVERY = 5
 
 
+def import_agent(name: str) -> Agent:
+    module, _, attribute = name.partition(":")
+    if not (module and attribute):
+        raise UsageError(f"--agent takes MODULE:NAME, as in app:agent, not {name!r}.")
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        found = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise UsageError(f"Can't load {name}: {error}") from None
+    if not isinstance(found, Agent):
+        raise UsageError(f"{name} is a {type(found).__name__}, not an Agent or a workflow.")
+    return found
+
+
+@dataclass(frozen=True)
+class AgentSource:
+    """Gives the agent to serve. The project's is loaded afresh for each run, so that a new rule applies at once."""
+
+    journal: SqlJournal
+    given: Agent | None = None
+    options: Options = field(default_factory=Options)
+
+    def __call__(self) -> Agent:
+        return self.given or RunSettings(Project.find(), self.options).agent(journal=self.journal)
+
+    def for_run(self, run: Summary) -> Agent:
+        return RunSettings.of(self.journal, run).agent(journal=self.journal) if self._from_the_terminal(run) else self()
+
+    def _from_the_terminal(self, run: Summary) -> bool:
+        return any(event.settings for event in self.journal.read(run.id, only=[RunStarted]))
+
+    def obstacle(self, run: Summary) -> str | None:
+        """Why a run that this server didn't start can't be continued by it."""
+        if not self._from_the_terminal(run):
+            return f"Another program started the run {run.id}. Continue it from there."
+        options = RunSettings.of(self.journal, run).options
+        if options.without or options.branch:
+            return f"The run {run.id} was started with --without or --branch. Continue it with `sprag resume`."
+        return None
+
+
 def default_concurrency(agent: Agent) -> int:
-    """Runs with a workspace start processes. Others mostly wait for their model."""
+    """How many runs work at once. Those with a workspace start processes; others mostly wait for their model."""
     return 32 if agent.workspace else 1000
 
 
 @dataclass
 class Worker:
-    """`agent_for` gives the agent of a run. `on_event` hears all that is recorded here."""
+    """Carries out runs. `agent_for` gives the agent of a run, and `on_event` hears all that happens here."""
 
     journal: SqlJournal
     agent_for: Callable[[Summary], Agent]
-    on_event: Callable[[Event], None] = lambda event: None
+    on_event: Listener | None = None
     stopping: bool = False
     _at_work: dict[str, tuple[Run, asyncio.Task[None]]] = field(default_factory=dict)
     _stop_listening: Callable[[], None] = lambda: None
@@ -57,7 +102,7 @@ class Worker:
             await self._interrupt([run_id])
         while not self.stopping and self._has_work(run_id):
             with self.journal.claim(run_id, force=force) as owner:
-                run, force = Run(run_id, self.journal, owner, self._listen), False
+                run, force = Run(run_id, self.journal, owner, self.journal.announcing(self.on_event)), False
                 if run.summary.status in ("queued", "running") or self.journal.orders(run_id):
                     await self._supervise(run)
 
@@ -66,12 +111,6 @@ class Worker:
         return found is not None and (
             found.status in ("queued", "running", "interrupted") or bool(self.journal.orders(run_id))
         )
-
-    def _listen(self, event: Event) -> None:
-        if isinstance(event, TextDelta):
-            self.journal.announce(event)
-        else:
-            self.on_event(event)
 
     async def _supervise(self, run: Run) -> None:
         if not any(order.message is None for order in self.journal.orders(run.id)):
@@ -99,7 +138,7 @@ class Worker:
             fetch_outputs(run)
             async with AsyncExitStack() as held:
                 agent = self.agent_for(run.summary)
-                if agent.workspace and any(self.journal.read(run.id, only=[WorkspaceShipped])):
+                if agent.workspace and run.events(WorkspaceShipped):
                     agent = await held.enter_async_context(working_copy(run, agent))
                 held.enter_context(agent.attached(run))
                 await agent.work_on(run, RunResumed(), Inbox(self.journal))

@@ -33,7 +33,7 @@ async def working_copy(run: Run, agent: Agent) -> AsyncIterator[Agent]:
     copy = Copy(state_folder() / "copies" / short_hash(run.id) / "project", original)
     shipped, marker = stored.shipped, copy.root.with_name("built")
     workspace = Path(os.path.normpath(copy.root / shipped.folder))
-    builds = list(run.journal.read(run.id, only=[WorkspaceBuilt]))
+    builds = run.events(WorkspaceBuilt)
 
     # If another worker has had the run since, the copy that is here is out of date.
     if not (builds and marker.is_file() and marker.read_text() == builds[-1].token):
@@ -48,10 +48,8 @@ async def working_copy(run: Run, agent: Agent) -> AsyncIterator[Agent]:
         return [(original / Path(name).expanduser()).resolve() for name in names]
 
     borrowed = [*copy.link_dependencies(), *(folder / "objects" for folder in Repository.at(original).folders[-1:])]
-    sandbox = replace(
-        agent.sandbox, read=[*resolved(agent.sandbox.read), *borrowed], write=resolved(agent.sandbox.write)
-    )
-    yield agent.at(workspace, copy.root, sandbox)
+    read, write = [*resolved(agent.sandbox.read), *borrowed], resolved(agent.sandbox.write)
+    yield agent.at(workspace, copy.root, replace(agent.sandbox, read=read, write=write))
 
     if all(can_store(name, entry) and os.path.basename(name) != ".git" for name, entry in stored.project().items()):
         await asyncio.to_thread(copy.remove, workspace)
@@ -70,7 +68,7 @@ def _build(copy: Copy, stored: StoredTree, workspace: Path) -> list[str]:
 
 def fetch_outputs(run: Run) -> None:
     """Bring the run's offloaded output to this machine."""
-    for event in run.journal.read(run.id, only=[OutputKept]):
+    for event in run.events(OutputKept):
         path = private_folder(run_folder(run.id) / "outputs") / event.name
         if not path.exists() and (found := run.journal.load([event.blob])):
             path.write_bytes(found[event.blob])
@@ -91,14 +89,16 @@ def _store_contents(run: Run, workspace: Path, event: Event) -> None:
         entries = {side.blob: side for name, side in sides if side and side.blob and can_store(name, side)}
         missing = sorted(run.journal.missing(list(entries)))
         for batch in batched(missing, 20):
-            run.journal.store(
-                dict(zip(batch, objects_of(workspace).contents([entries[id] for id in batch]), strict=True))
-            )
+            contents = objects_of(workspace).contents([entries[id] for id in batch])
+            run.journal.store(dict(zip(batch, contents, strict=True)))
 
 
 @dataclass(frozen=True)
 class Application:
-    """The outcome of applying a run. With any `conflicts`, nothing was applied. `left` names what can't be stored, or was held back."""
+    """The outcome of applying a run. With any `conflicts`, nothing was applied.
+
+    `left` names what the journal can't store, or was held back.
+    """
 
     applied: list[str]
     conflicts: list[str]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 
 from sprag.core.effects import Change, Entry
-from sprag.util.errors import SpragError
+from sprag.errors import SpragError
 from sprag.util.text import some
 from sprag.workspace.objects import missing
 from sprag.workspace.tree import LARGEST_COPY, Blobs, Tree, blob_id, read_entry, with_contents

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from sprag.core.protocols import Output
-from sprag.util.errors import ToolError, UsageError
+from sprag.errors import ToolError, UsageError
 from sprag.util.git import Repository, steering_files_of_nested
 from sprag.util.paths import CACHES, DEPENDENCIES, HARNESS_FILES, child, from_root, inside, matcher, state_folder
 from sprag.workspace import toolchains
@@ -74,6 +75,27 @@ class Policy:
     network: bool
 
 
+@dataclass(frozen=True)
+class Launch:
+    argv: Sequence[str]
+    descriptors: Sequence[int] = ()
+
+
+class Tier:
+    """A way to confine a command. This base confines nothing, and is what `--without sandbox` gives."""
+
+    name = "off"
+    has_loopback = True
+
+    @contextmanager
+    def wrap(self, argv: Sequence[str], policy: Policy) -> Iterator[Launch]:
+        yield Launch(argv)
+
+    def cannot_protect(self, policy: Policy) -> list[Path]:
+        """The protected paths that must be checked after the command, and put back."""
+        return list(policy.protected)
+
+
 def is_secret(name: str) -> bool:
     name = name.lower()
     return ("env" in name or name.startswith(".")) and _secret_names.match_file(name)
@@ -126,12 +148,8 @@ class Boundary:
                 raise UsageError(f"{top} has over {_MOST_FOLDERS_SURVEYED:,} folders. Work in a smaller one.")
             self._secrets.update(Path(folder, name) for name in files if is_secret(name))
             npmrc = Path(folder, ".npmrc")
-            if (
-                ".npmrc" in files
-                and os.access(npmrc, os.R_OK)
-                and npmrc.is_file()
-                and _NPM_TOKEN.search(npmrc.read_bytes())
-            ):
+            is_readable = ".npmrc" in files and os.access(npmrc, os.R_OK) and npmrc.is_file()
+            if is_readable and _NPM_TOKEN.search(npmrc.read_bytes()):
                 self._secrets.add(npmrc)
             self._harness += [Path(folder, name) for name in (*files, *folders) if name.lower() in names]
             if folder != str(self.repository.root) and ".git" in (*files, *folders):
@@ -180,7 +198,7 @@ class Boundary:
         return real
 
     def why_protected(self, path: Path) -> str | None:
-        """Compared without letter case, as on macOS."""
+        """Why a path is read-only, if it is. Paths are compared without letter case, as on macOS."""
         folded = Path(str(path).lower())
         for protected in self.protected():
             if folded.is_relative_to(str(protected).lower()):

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import cast
@@ -20,10 +20,10 @@ from typing import cast
 from pydantic import TypeAdapter
 
 from sprag.core.effects import Change, Entry, merged
-from sprag.core.errors import RunBusy
 from sprag.core.events import CheckpointTaken, Event, FilesChanged
 from sprag.core.messages import Call
 from sprag.core.run import Run, View
+from sprag.errors import RunBusy
 from sprag.util.git import Repository
 from sprag.util.paths import locked, private_folder, state_folder, workspace_state
 from sprag.util.programs import trusted_program
@@ -65,13 +65,6 @@ def hold_workspace(root: Path, held: ExitStack) -> None:
     except BlockingIOError:
         held.close()
         raise RunBusy(f"The workspace {root} is busy: another run is writing to it. Wait, or use --branch.") from None
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    tree: str
-    too_big: Sequence[str]
-    commits: tuple[str, ...]
 
 
 class CheckpointStore:
@@ -131,7 +124,8 @@ class CheckpointStore:
         """From now on, copy these files even if they lie in a folder that is left out."""
         self._scanner.pinned.update(names)
 
-    def begin(self, token: str) -> Snapshot:
+    def begin(self, token: str) -> tuple[str, tuple[str, ...], list[str]]:
+        """Take a checkpoint. Return its tree, the user's commits the first time, and what is too big to copy."""
         with self._mutex, self._db:
             first = self._has_ref is None
             self._snapshot(commit_anyway=first)
@@ -141,7 +135,7 @@ class CheckpointStore:
             too_big = set(self._scanner.oversized)
             if first:
                 too_big |= {name for name, entry in self._entries.items() if entry.skipped and not entry.is_folder}
-            return Snapshot(self._fact("tree"), sorted(too_big), self.repository.tips() if first else ())
+            return self._fact("tree"), self.repository.tips() if first else (), sorted(too_big)
 
     def end(self, token: str) -> list[Change]:
         """What has changed since `begin`, even if a crash came between."""
@@ -247,7 +241,7 @@ class CheckpointStore:
 
 
 def _is_real(change: Change) -> bool:
-    """A folder that is skipped now and wasn't before, or the other way round, has not itself changed."""
+    """Whether anything changed. A folder that is skipped now and wasn't before, or the reverse, has not."""
     before, after = change.before, change.after
     return not (before and after and before.is_folder and before.mode == after.mode)
 
@@ -284,19 +278,11 @@ async def checkpoint(run: Run, call: Call | None, cause: str) -> AsyncIterator[N
         yield
         return
     store, call_key = store_of(run), run.call_key(call) if call else None
-    token = f"{top.seq}"
-    snapshot = await asyncio.to_thread(store.begin, token)
-    event = CheckpointTaken(
-        token=token,
-        tree=snapshot.tree,
-        commits=snapshot.commits,
-        step=top.summary.steps,
-        call_key=call_key,
-        cause=cause,
-    )
-    top.record(event)
-    if snapshot.too_big:
-        top.notify(f"Too big for checkpoints, so undo can't bring them back: {some(snapshot.too_big)}")
+    token, step = f"{top.seq}", top.summary.steps
+    tree, commits, too_big = await asyncio.to_thread(store.begin, token)
+    top.record(CheckpointTaken(token=token, tree=tree, commits=commits, step=step, call_key=call_key, cause=cause))
+    if too_big:
+        top.notify(f"Too big for checkpoints, so undo can't bring them back: {some(too_big)}")
     beating = asyncio.create_task(_beat(run))
     try:
         yield

@@ -20,6 +20,7 @@ while (($#)); do
   shift 2
 done"""
 _MOST_UNSTAGED = 500
+_NO_HOOKS = ("-c", f"core.hooksPath={os.devnull}")
 
 
 async def take_out_of_git(run: Run, changes: Sequence[Change], since: float) -> bool:
@@ -45,9 +46,6 @@ class NewCommits:
     def delete_tags(self) -> None:
         tags = self.repository.ask("for-each-ref", "--format=delete %(refname)", "--contains", self.first, "refs/tags")
         self.repository.ask(*_NO_HOOKS, "update-ref", "--stdin", stdin=f"{tags}\n")
-
-
-_NO_HOOKS = ("-c", f"core.hooksPath={os.devnull}")
 
 
 class Branches:

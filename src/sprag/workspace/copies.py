@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Self
 
-from sprag.util.errors import UsageError
+from sprag.errors import UsageError
 from sprag.util.git import Git, Repository
 from sprag.util.paths import INSTALLED, private_folder, remove_folder, state_folder, workspace_state
 from sprag.util.programs import trusted_program

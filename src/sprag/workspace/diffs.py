@@ -1,4 +1,4 @@
-"""Changes as a patch in git's format: for people to read, and for cases to store."""
+"""Changes with their contents: as a diff for people, as texts for guards, and as a patch for cases."""
 
 import base64
 import difflib
@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from sprag.core.effects import Change, Entry
+from sprag.core.effects import Change, Entry, FileEffect
+from sprag.util.text import as_text
 from sprag.workspace.boundary import is_secret
 from sprag.workspace.objects import quoted
 from sprag.workspace.tree import Blobs, with_contents
@@ -41,6 +42,14 @@ def diffs(blobs: Blobs, changes: Sequence[Change]) -> Iterator[FileDiff]:
         status: Literal["added", "deleted", "modified"]
         status = "added" if change.before is None else "deleted" if change.after is None else "modified"
         yield FileDiff(change.path, status, _header(change) + body)
+
+
+def texts_of(changes: Sequence[Change], blobs: Blobs) -> Iterator[FileEffect]:
+    """The changes to files for guards to read, with their whole texts."""
+    for change, before, after in with_contents([change for change in changes if not change.of_a_folder], blobs):
+        yield FileEffect(
+            change.path, as_text(before) if change.before else None, as_text(after) if change.after else None
+        )
 
 
 def patch(blobs: Blobs, changes: Sequence[Change]) -> bytes:

@@ -18,15 +18,15 @@ from typing import IO
 from dotenv.parser import parse_stream
 
 from sprag.core.protocols import Output
-from sprag.util.errors import ToolError, UsageError
+from sprag.errors import ToolError, UsageError
 from sprag.util.paths import inside, private_folder, remove_folder, run_folder, state_folder, workspace_state
 from sprag.util.programs import SUPERVISOR, script, trusted_program
 from sprag.util.text import passwords_in, short_hash
 from sprag.workspace import protect
-from sprag.workspace.boundary import Boundary, Policy, Sandbox, check_workspace, explain_denials
+from sprag.workspace.boundary import SECRET_GLOBS, Boundary, Policy, Sandbox, check_workspace, explain_denials
 from sprag.workspace.checkpoints import CheckpointStore
-from sprag.workspace.environment import environment, write_git_settings
 from sprag.workspace.sandbox import Tier, choose_tier
+from sprag.workspace.toolchains import environment, write_git_settings
 
 KEPT_OUTPUT = 8_000_000
 MAX_OUTPUT = 256_000_000
@@ -86,14 +86,14 @@ class LocalWorkspace:
 
     @cached_property
     def _environment(self) -> dict[str, str]:
-        write_git_settings(self._home, self.boundary.repository)
+        write_git_settings(self._home, self.boundary.repository, SECRET_GLOBS)
         return environment(self.project, self._home, self._temporary, self._caches, self.sandbox.env)
 
     def protect(self, path: Path, reason: str) -> None:
         self.boundary.protect(path, reason)
 
     def secrets(self) -> Mapping[str, str]:
-        """Values stay on the list when their file changes or goes, since a copy may be about."""
+        """The values in secret files. They stay listed when their file changes or goes, since a copy may be about."""
         for path in self.boundary.secret_files():
             with suppress(OSError):
                 if (version := (path, path.stat().st_ctime_ns)) not in self._secrets_read:

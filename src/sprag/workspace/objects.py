@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from sprag.core.effects import Change, Entry
-from sprag.core.errors import RunFailed
+from sprag.errors import RunFailed
 from sprag.util.git import Git, GitError
 from sprag.workspace.tree import Tree
 
@@ -83,14 +83,15 @@ class Import:
     def commit(self, ref: str, parent: bool, tree: str, changes: Sequence[Change]) -> str:
         """Commit `tree` with the changes made to it, and return the new tree."""
         lines = [f"commit {ref}\ncommitter Sprag <> 0 +0000\ndata 0\n".encode()]
-        lines += [f"from {ref}^0\n".encode()] if parent else []
+        if parent:
+            lines.append(f"from {ref}^0\n".encode())
         lines.append(f'M 040000 {tree} ""\n'.encode() if tree else b"deleteall\n")
         lines += [b"D %b\n" % quoted(change.name) for change in changes if change.before and change.before.blob]
-        lines += [
-            b"M %o %b %b\n" % (git_mode(change.after), change.after.blob.encode(), quoted(change.name))
-            for change in changes
-            if change.after and change.after.blob
-        ]
+        for change in changes:
+            if change.after and change.after.blob:
+                lines.append(
+                    b"M %o %b %b\n" % (git_mode(change.after), change.after.blob.encode(), quoted(change.name))
+                )
         self._writer.write(b"".join(lines) + b'ls ""\n\ndone\n')
         self._writer.flush()
         answer = self._reader.readline().split()

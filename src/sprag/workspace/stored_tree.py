@@ -14,7 +14,7 @@ from sprag.core.effects import Change, Entry, merged
 from sprag.core.events import Applied, CheckpointTaken, FilesChanged, OutputKept, WorkspaceShipped
 from sprag.core.history import Summary
 from sprag.core.protocols import Journal
-from sprag.util.errors import UsageError
+from sprag.errors import UsageError
 from sprag.util.git import Repository
 from sprag.util.paths import HARNESS_FILES
 from sprag.util.text import valid
@@ -50,16 +50,10 @@ class TreeSaver:
         stamps, skipped = scanner.scan({name: stamp for name, (stamp, _) in self._known.items()})
         if too_much := scanner.oversized - ignored:
             raise UsageError(f"{self.root} is too large to copy for each run. Move or ignore {min(too_much)}.")
-        left = {
-            name
-            for name, stamp in stamps.items()
-            if name in ignored or stamp[1] > LARGEST_COPY or is_secret(os.path.basename(name))
-        }
-        left |= {
-            name
-            for name in stamps.keys() - self._known.keys()
-            if not os.access(self.root / name, os.R_OK, follow_symlinks=False)
-        }
+        left = {name for name, stamp in stamps.items() if name in ignored or stamp[1] > LARGEST_COPY}
+        left |= {name for name in stamps if is_secret(os.path.basename(name))}
+        new = stamps.keys() - self._known.keys()
+        left |= {name for name in new if not os.access(self.root / name, os.R_OK, follow_symlinks=False)}
         entries = dict(
             self._entries({name: stamp for name, stamp in stamps.items() if name not in left and name not in skipped})
         )
@@ -117,7 +111,7 @@ class StoredTree:
         return event
 
     def contents(self, entries: Sequence[Entry | None]) -> list[bytes]:
-        """Secret files are never stored, so they read as empty."""
+        """Each entry's bytes. Secret files are never stored, so they read as empty."""
         found = self.journal.load([entry.blob for entry in entries if entry and entry.blob])
         return [found.get(entry.blob, b"") if entry else b"" for entry in entries]
 

@@ -1,9 +1,10 @@
-"""Which folders outside the workspace a command may read, so that the user's own tools work."""
+"""What a sandboxed command is given so that the user's own tools work: folders to read, and an environment."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from sprag.util.git import Repository
 from sprag.util.paths import inside
 from sprag.util.programs import PYTHON, search_path
 
@@ -47,11 +48,8 @@ def toolchain_folders(project: Path, workspace: Path) -> list[Path]:
         found.append(folder)
         if folder.name in ("bin", "shims") and not home.is_relative_to(folder.parent):
             found += [folder.parent / name for name in _BESIDE_BIN.split()]
-            found += (
-                [folder.parent / "share"]
-                if (folder.parent / "include").is_dir() and folder.parent.name != ".local"
-                else []
-            )
+            if (folder.parent / "include").is_dir() and folder.parent.name != ".local":
+                found.append(folder.parent / "share")
     wanted = [path for path in dict.fromkeys(found) if os.path.exists(path) and not inside(path, [workspace, *system])]
     return [path for path in wanted if not home.is_relative_to(path.resolve())]
 
@@ -66,3 +64,52 @@ def _linked_bins(folder: Path) -> Iterator[Path]:
         for target in (Path(os.path.normpath(folder / link.readlink())), Path(os.path.realpath(link))):
             if target.parent.name == "bin" and os.access(target, os.X_OK):
                 yield target.parent
+
+
+_PASSED = (
+    "LANG LANGUAGE LC_ALL LC_CTYPE TZ USER LOGNAME VIRTUAL_ENV CONDA_PREFIX PYENV_ROOT PYENV_VERSION JAVA_HOME GOROOT "
+    "RUSTUP_TOOLCHAIN NVM_DIR SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS "
+    "PIP_CERT GIT_SSL_CAINFO GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_COMMITTER_NAME GIT_COMMITTER_EMAIL DEVELOPER_DIR "
+    "LD_LIBRARY_PATH"
+)
+_FIXED = {
+    "TERM": "dumb",
+    "NO_COLOR": "1",
+    "PAGER": "cat",
+    "GIT_EDITOR": "true",
+    "GIT_TERMINAL_PROMPT": "0",
+    "GIT_TEMPLATE_DIR": "",
+    # Bytecode is litter, and goes stale unnoticed when a file is edited twice within a second.
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+_CACHES = {
+    "XDG_CACHE_HOME": "",
+    "npm_config_cache": "npm",
+    "CARGO_HOME": "cargo",
+    "GOPATH": "go",
+    "RUFF_CACHE_DIR": "ruff",
+}
+
+
+def environment(project: Path, home: Path, temporary: Path, caches: Path, passed: Sequence[str]) -> dict[str, str]:
+    real_home = Path.home()
+    return {
+        **_FIXED,
+        **{name: str(caches / folder) for name, folder in _CACHES.items()},
+        "PATH": os.pathsep.join(map(str, search_path(project))),
+        "HOME": str(home),
+        "TMPDIR": str(temporary),
+        "RUSTUP_HOME": os.environ.get("RUSTUP_HOME", str(real_home / ".rustup")),
+        "PYTHONUSERBASE": str(real_home / ".local"),
+        **{name: os.environ[name] for name in (*_PASSED.split(), *passed) if name in os.environ},
+    }
+
+
+def write_git_settings(home: Path, repository: Repository, secret_globs: Sequence[str]) -> None:
+    """Give git the user's name and ignore rules, but none of their credentials. Secret files are never staged."""
+    folder = home / ".config" / "git"
+    folder.mkdir(parents=True)
+    (folder / "ignore").write_bytes(repository.global_ignores() + "\n".join(["", *secret_globs, ""]).encode())
+    for key, default in (("user.name", "Sprag"), ("user.email", "sprag@localhost"), ("init.defaultBranch", "main")):
+        repository.ask("config", "--file", str(folder / "config"), key, repository.ask("config", key) or default)

@@ -10,13 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sprag.core.effects import Change, Entry, merged
-from sprag.core.errors import RunFailed
 from sprag.core.events import CheckpointTaken, Event, FilesChanged, Undone
 from sprag.core.history import Summary
 from sprag.core.messages import Call
 from sprag.core.protocols import Journal
 from sprag.core.run import Run, View
-from sprag.util.errors import SpragError, UsageError
+from sprag.errors import RunFailed, SpragError, UsageError
 from sprag.util.git import Repository
 from sprag.util.paths import inside, private_folder, run_folder, state_folder
 from sprag.util.text import as_text, some
@@ -171,7 +170,7 @@ def _concerning(paths: Collection[str], changes: Sequence[Change]) -> list[Chang
 
 
 def _keep_copy(run: Run, change: Change) -> None:
-    """A file that was moved in can't go back to where it came from, so the user gets it somewhere else."""
+    """Keep a file that was moved in, and tell the user where. It can't go back to where it came from."""
     folder = tempfile.mkdtemp(dir=private_folder(run_folder(run.top.id) / "displaced"))
     copy = shutil.copy(run.files.root / change.name, folder)
     run.top.notify(f"A check removed {change.path}, which had been moved there. It is kept as {copy}.")

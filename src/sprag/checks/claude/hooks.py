@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,10 +13,10 @@ from sprag.checks.claude.settings import PROJECT_VARIABLE, ClaudeSettings
 from sprag.checks.hook import MAX_OUTPUT, Outcome, hook_access, hook_ran, protect_scripts, report
 from sprag.core.effects import Effect
 from sprag.core.events import Event, HookRan, Replied, RunResumed, RunStarted
-from sprag.core.messages import Call, Note, Reply
+from sprag.core.messages import Call, Message, Note, Reply, Results
 from sprag.core.protocols import Output
 from sprag.core.run import Run, View
-from sprag.shell.scripts import scripts
+from sprag.shell.files import scripts
 from sprag.util.text import clip, short_hash
 
 REJECTED = "(A message was here, and a hook rejected it.)"
@@ -154,20 +154,15 @@ class ClaudeHooks(Check):
     async def _fire(
         self, run: Run, event: str, subject: str | None, call: Call | None = None, **payload: Any
     ) -> list[Verdict]:
-        folder = run.files.project
+        folder, env = run.files.project, {"CLAUDE_PROJECT_DIR": str(run.files.project)}
         own = [hook for hook in self.settings.hooks if hook.event == event]
         matching = {hook.command: hook for hook in own if hook.matches(subject, payload.get("tool_input", {}), folder)}
         verdicts: list[Verdict] = []
         for hook in matching.values():
-            began = time.monotonic()
+            began, stdin = time.monotonic(), json.dumps(_common(run, event) | payload)
             async with hook_access(run, call) as read_only:
                 output = await run.files.run(
-                    hook.command,
-                    timeout=hook.timeout,
-                    stdin=json.dumps(_common(run, event) | payload),
-                    env={"CLAUDE_PROJECT_DIR": str(folder)},
-                    read_only=read_only,
-                    errors_apart=True,
+                    hook.command, timeout=hook.timeout, stdin=stdin, env=env, read_only=read_only, errors_apart=True
                 )
             outcome, text, others = _read(run, event, Output(0, "") if hook.background else output)
             run.record(ran := hook_ran(run, call, hook.name, event, outcome, text, began))
@@ -244,35 +239,24 @@ def _common(run: Run, event: str) -> dict[str, Any]:
 def _transcript(run: Run) -> Path:
     """Write the conversation in Claude Code's format, where the sandbox can read it."""
     path = run.files.outputs / f"transcript-{short_hash(run.id)}.jsonl"
-    lines = (
-        {
-            "type": role,
-            "uuid": f"{run.id}-{index}",
-            "sessionId": run.top.id,
-            "message": {"role": role, "content": content},
-        }
-        for index, (role, content) in enumerate(_messages(run))
-    )
-    draft = path.with_suffix(".new")
-    draft.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return draft.replace(path)
+    with path.with_suffix(".new").open("w") as draft:
+        for index, message in enumerate(run.history.messages):
+            role = "assistant" if isinstance(message, Reply) else "user"
+            line = {"type": role, "uuid": f"{run.id}-{index}", "sessionId": run.top.id}
+            print(json.dumps({**line, "message": {"role": role, "content": _content(run, message)}}), file=draft)
+    return path.with_suffix(".new").replace(path)
 
 
-def _messages(run: Run) -> Iterator[tuple[str, Any]]:
-    for message in run.history.messages:
-        if isinstance(message, Note):
-            yield "user", message.text
-        elif isinstance(message, Reply):
-            blocks: list[dict[str, Any]] = [{"type": "text", "text": message.text}] if message.text else []
-            for call in message.calls:
-                name, input = to_claude(call.name, call.input, run.files.root)
-                blocks.append({"type": "tool_use", "id": call.id, "name": name, "input": input})
-            yield "assistant", blocks
-        else:
-            yield (
-                "user",
-                [
-                    {"type": "tool_result", "tool_use_id": call.id, "content": result.text, "is_error": result.is_error}
-                    for call, result in message.answers
-                ],
-            )
+def _content(run: Run, message: Message) -> str | list[dict[str, Any]]:
+    if isinstance(message, Note):
+        return message.text
+    if isinstance(message, Results):
+        return [
+            {"type": "tool_result", "tool_use_id": call.id, "content": result.text, "is_error": result.is_error}
+            for call, result in message.answers
+        ]
+    blocks: list[dict[str, Any]] = [{"type": "text", "text": message.text}] if message.text else []
+    for call in message.calls:
+        name, input = to_claude(call.name, call.input, run.files.root)
+        blocks.append({"type": "tool_use", "id": call.id, "name": name, "input": input})
+    return blocks

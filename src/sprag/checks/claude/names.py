@@ -16,7 +16,7 @@ _ONLY_THEIRS = ("description", "run_in_background", "subagent_type", "model", "d
 
 
 def to_claude(name: str, input: dict[str, Any], root: Path | None) -> tuple[str, dict[str, Any]]:
-    """There, paths are absolute and timeouts are in milliseconds."""
+    """A call in Claude Code's terms, where paths are absolute and timeouts are in milliseconds."""
     if name not in _TOOLS:
         return name, input
     theirs, renamed = _TOOLS[name]

@@ -28,7 +28,7 @@ def _compiles(pattern: str) -> str:
 
 
 class _Lenient(BaseModel):
-    """The file is Claude Code's, and holds much that is no business of ours."""
+    """A table of Claude Code's settings. Keys that Sprag doesn't use are ignored."""
 
     model_config = ConfigDict(defer_build=True)
 
@@ -79,7 +79,7 @@ class ClaudeHook:
         return named and (not self.condition or self._holds(subjects, input, folder))
 
     def _holds(self, subjects: Sequence[str], input: dict[str, Any], folder: Path) -> bool:
-        """`if` is one permission rule, such as `Bash(git *)` or `Edit(*.ts)`."""
+        """Whether the hook's `if` matches. It is one permission rule, such as `Bash(git *)` or `Edit(*.ts)`."""
         tool, _, pattern = self.condition.removesuffix(")").partition("(")
         if tool not in subjects and (tool, subjects[0]) != ("Edit", "Write"):
             return False

@@ -12,9 +12,8 @@ from sprag.checks.hook import protect_scripts
 from sprag.core.layer import Layer, NextRun
 from sprag.core.run import Run, Setup
 from sprag.core.tool import Tool
-from sprag.layers.mcp.connection import Connection
-from sprag.layers.mcp.server import McpServer
-from sprag.util.errors import UsageError
+from sprag.errors import UsageError
+from sprag.layers.mcp.connection import Connection, McpServer
 from sprag.util.text import short_hash
 
 __all__ = ["Mcp", "McpServer"]
@@ -54,7 +53,7 @@ def _protect(run: Run, server: McpServer) -> None:
 
 
 def _tools(run: Run, connections: Sequence[Connection]) -> Iterator[Tool]:
-    """In order of name, so that neither the names nor the prompt depend on the order that a server lists them in."""
+    """The servers' tools, sorted, so that neither their names nor the prompt depend on a server's order."""
     listed = {(c.server.name, tool.name): (c, tool) for c in connections for tool in c.tools}
     plain = [_legal(f"mcp__{server}__{tool}") for server, tool in listed]
     for (server, original), (connection, offered) in sorted(listed.items()):
@@ -78,7 +77,7 @@ def _legal(name: str) -> str:
 
 
 def _adapted(schema: dict[str, Any]) -> dict[str, Any]:
-    """Providers want a plain object at the top. The server still checks what is dropped from there."""
+    """Flatten the top of a schema to a plain object, as providers want. The server still checks the rest."""
     if re.search(r"'\$ref': '(?!#)", repr(schema)):
         raise UsageError("Its schema refers to another document.")
     properties = schema.get("properties") or {}

@@ -6,11 +6,10 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from sprag.util.errors import UsageError
+from sprag.errors import UsageError
 from sprag.util.programs import trusted_program
 from sprag.workspace import toolchains
-from sprag.workspace.boundary import Policy, TierName
-from sprag.workspace.sandbox.launch import Tier
+from sprag.workspace.boundary import Policy, Tier, TierName
 from sprag.workspace.sandbox.linux import Bubblewrap, Landlock
 from sprag.workspace.sandbox.seatbelt import Seatbelt
 

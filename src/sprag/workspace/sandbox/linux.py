@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 from sprag.util.paths import inside
 from sprag.util.programs import script
-from sprag.workspace.boundary import Policy
-from sprag.workspace.sandbox.launch import Launch, Tier
+from sprag.workspace.boundary import Launch, Policy, Tier
 from sprag.workspace.sandbox.seccomp import seccomp_filter
 
 if TYPE_CHECKING:
@@ -38,7 +37,7 @@ def _confined(argv: Sequence[str], ruleset: "Ruleset | None", *, internet: bool)
 
 @contextmanager
 def _own_unix_sockets_only(writable: Sequence[Path]) -> Iterator["Ruleset | None"]:
-    """For bubblewrap, whose read-only mounts don't stop a connection. On older kernels seccomp refuses them all."""
+    """A ruleset for bubblewrap, whose mounts don't stop a connection. On older kernels seccomp refuses them all."""
     from landlockpy import AccessFS, AccessNet, Ruleset, Scope
 
     if abi() < _UNIX_SOCKET_ABI:
@@ -70,7 +69,7 @@ class Bubblewrap(Tier):
 
 
 def _can_mount(path: Path) -> bool:
-    """A mount on a missing path would create it, and one on a link would expose whatever it leads to."""
+    """Whether to mount on a path. That would create a missing one, and expose whatever a link leads to."""
     return os.path.exists(path) and path.resolve() == path
 
 
@@ -123,7 +122,7 @@ class Landlock(Tier):
 
 
 def _allow_reading(ruleset: "Ruleset", path: Path, hidden: Sequence[Path]) -> None:
-    """Landlock has no rule that denies, so a folder with something hidden in it is allowed entry by entry."""
+    """Allow reading. Landlock can't deny, so a folder with something hidden in it is allowed entry by entry."""
     from landlockpy import AccessFS
 
     if path in hidden:

@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sprag.util.paths import inside
-from sprag.workspace.boundary import Policy
-from sprag.workspace.sandbox.launch import Launch, Tier
+from sprag.workspace.boundary import Launch, Policy, Tier
 
 _BASE = """(version 1)
 (deny default)

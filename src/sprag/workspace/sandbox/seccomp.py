@@ -30,11 +30,8 @@ def seccomp_filter(*, internet: bool, unix: bool) -> bytes:
         raise OSError(f"there is no seccomp filter for {platform.machine()}")
     architecture, open_socket, open_pair, keyring = _MACHINES[platform.machine()]
     allow, deny, absent = _op(_RETURN, _ALLOW), _op(_RETURN, _FAIL | errno.EACCES), _op(_RETURN, _FAIL | errno.ENOSYS)
-    families = [
-        _AF_NETLINK,
-        *([socket.AF_INET, socket.AF_INET6] if internet else []),
-        *([socket.AF_UNIX] if unix else []),
-    ]
+    wanted = {_AF_NETLINK: True, socket.AF_INET: internet, socket.AF_INET6: internet, socket.AF_UNIX: unix}
+    families = [family for family, allowed in wanted.items() if allowed]
     # A datagram socket from a pair can still send to any other, by its path.
     connected_only = [_op(_LOAD, _SECOND_ARGUMENT), _op(_AND, 0xF), _when(socket.SOCK_STREAM, allow)]
     connected_only += [_when(socket.SOCK_SEQPACKET, allow), deny]

@@ -1,22 +1,18 @@
-"""The texts that a call changes: foreseen from its arguments, or read from checkpoints."""
+"""Foreseeing, from a call's arguments alone, what it would do to files."""
 
 import glob
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from sprag.core.effects import Change, Effect, FileEffect
-from sprag.shell.writes import written_files
+from sprag.core.effects import Effect, FileEffect
+from sprag.errors import ToolError
+from sprag.shell.files import written_files
 from sprag.util.edits import replace_text
-from sprag.util.errors import ToolError
 from sprag.util.text import as_text
-
-if TYPE_CHECKING:
-    from sprag.workspace.tree import Blobs
 
 Reader = Callable[[str], str | None]
 
@@ -34,7 +30,7 @@ def _written(effect: Effect, workspace: Path, read: Reader | None) -> Iterator[t
     edit = effect.edit
     if edit is None:
         for name, before, after in dict.fromkeys(written_files(effect.command)):
-            names = _files_at(workspace, name) if read and after is None else []
+            names = _files_at(workspace, name.replace("\0", "")) if read and after is None else []
             yield from ((each, before, after) for each in names or [name])
     elif read is None:
         yield edit.path, edit.old, edit.new
@@ -48,11 +44,8 @@ def _written(effect: Effect, workspace: Path, read: Reader | None) -> Iterator[t
 
 def _files_at(workspace: Path, pattern: str) -> list[str]:
     """What `rm -r` would find there today."""
-    inside = (
-        name
-        for end in ("", "/**")
-        for name in glob.iglob(pattern.replace("\0", "") + end, root_dir=workspace, recursive=True)
-    )
+    names = glob.iglob(pattern + "/**", root_dir=workspace, recursive=True)
+    inside = chain(glob.iglob(pattern, root_dir=workspace, recursive=True), names)
     return [name for name in islice(inside, 5000) if not (workspace / name).is_dir()]
 
 
@@ -61,16 +54,6 @@ def reader(workspace: Path) -> Reader:
         return as_text((workspace / path).read_bytes()) if os.path.isfile(workspace / path) else None
 
     return read
-
-
-def texts_of(changes: Sequence[Change], blobs: "Blobs") -> Iterator[FileEffect]:
-    """The changes to files, with their texts."""
-    from sprag.workspace.tree import with_contents
-
-    for change, before, after in with_contents([change for change in changes if not change.of_a_folder], blobs):
-        yield FileEffect(
-            change.path, as_text(before) if change.before else None, as_text(after) if change.after else None
-        )
 
 
 def rebased(effect: Effect, prefix: str) -> Effect:

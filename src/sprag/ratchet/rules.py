@@ -1,21 +1,78 @@
-"""Each rule's standing, and retiring one."""
+"""A project's rules: their lines in AGENTS.md, their status, and retiring one.
+
+Adding or removing a line leaves every other byte of the file as it was.
+"""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date, datetime
+from pathlib import Path
 from typing import Any
 
 import tomlkit
 
 from sprag.core.events import GuardFired
 from sprag.core.protocols import Journal
+from sprag.errors import UsageError
 from sprag.project import Project
-from sprag.project.rules import Rule
-from sprag.ratchet import lines
+from sprag.project.settings import Rule
 from sprag.ratchet.backtest import project_runs
 from sprag.ratchet.records import recall
-from sprag.util.errors import UsageError
-from sprag.util.paths import read_text
+from sprag.util.markers import Item, items, without_rules
+from sprag.util.paths import from_root, instructions_file, read_text
+
+_LONGEST = 400
+
+
+@dataclass(frozen=True)
+class Line(Item):
+    path: Path
+
+
+def instruction_files(project: Project) -> list[Path]:
+    found = (instructions_file(folder) for folder in from_root(project.root, project.workspace))
+    return [path for path in found if path and path.is_file()]
+
+
+def rule_lines(project: Project) -> Iterator[Line]:
+    """Each marked line, and each list item outside code blocks."""
+    for path in instruction_files(project):
+        for item in items(read_text(path)):
+            yield Line(item.lines, item.text, item.advice, item.rule, path)
+
+
+def line_for(id: str, advice: str) -> str:
+    text = " ".join(advice.split()).removeprefix("- ")
+    if not text or len(text) > _LONGEST or "<!--" in text or "-->" in text or not text.isprintable():
+        raise UsageError(f"A rule is one line of at most {_LONGEST} printable characters, with no HTML comment in it.")
+    return f"- {text} <!-- sprag:{id} -->"
+
+
+def file_for_lines(project: Project) -> Path:
+    """The file for new lines. A new AGENTS.md would hide a CLAUDE.md, so if there is only that, they go there."""
+    path = instructions_file(project.base) or project.base / "AGENTS.md"
+    if not path.resolve().is_relative_to(project.root):
+        raise UsageError(f"{path} is a link that leads out of the project, so Sprag won't write to it.")
+    if path.exists():
+        read_text(path)
+    return path
+
+
+def append_line(path: Path, line: str) -> None:
+    before = path.read_bytes() if path.exists() else b""
+    newline = "\r\n" if b"\r\n" in before else "\n"
+    ends_open = before.removeprefix(b"\xef\xbb\xbf") and not before.endswith(b"\n")
+    with path.open("ab") as file:
+        file.write((newline + line if ends_open else line + newline).encode())
+
+
+def _remove_line(path: Path, id: str) -> None:
+    real = path.resolve()
+    draft = real.with_name(f".{real.name}.new")
+    draft.write_bytes(without_rules(real.read_bytes().decode(), [id]).encode())
+    draft.chmod(real.stat().st_mode)
+    draft.replace(real)
 
 
 @dataclass(frozen=True)
@@ -26,7 +83,7 @@ class Firing:
 
 @dataclass(frozen=True)
 class RuleStatus:
-    """`tokens` is a rough count of what the line adds to each request. `verdicts` has the latest for each model."""
+    """A rule's record. `tokens` is roughly what its line adds to each request; `verdicts` are by model."""
 
     id: str
     line: str | None
@@ -42,7 +99,7 @@ class RuleStatus:
 
 
 def firings(journal: Journal, project: Project) -> dict[str, list[Firing]]:
-    """In real runs, and under Claude Code."""
+    """Each rule's firings, in real runs and under Claude Code."""
     found = defaultdict(list)
     for run in project_runs(journal, project):
         for event in journal.read(run.id, only=[GuardFired]):
@@ -53,7 +110,7 @@ def firings(journal: Journal, project: Project) -> dict[str, list[Firing]]:
 
 
 def rule_statuses(journal: Journal, project: Project) -> list[RuleStatus]:
-    fired, marked = firings(journal, project), {line.rule: line for line in lines.rule_lines(project)}
+    fired, marked = firings(journal, project), {line.rule: line for line in rule_lines(project)}
     verdicts: dict[str, dict[str, Any]] = defaultdict(dict)
     for entry in recall(project.root, "verdicts"):
         verdicts[entry["rule"]][entry["model"]] = {key: entry[key] for key in ("verdict", "reason", "time")}
@@ -86,8 +143,8 @@ def retire(project: Project, id: str, *, guard: bool) -> str:
     rule = find_rule(project, id)
     if rule.table.keep:
         raise UsageError(f"{rule.id} is marked as a safety rule. To retire it anyway, set keep = false in {rule.path}.")
-    for path in dict.fromkeys(line.path for line in lines.rule_lines(project) if line.rule == rule.id):
-        lines.remove(path, rule.id)
+    for path in dict.fromkeys(line.path for line in rule_lines(project) if line.rule == rule.id):
+        _remove_line(path, rule.id)
     if guard:
         rule.path.unlink()
         return f"Removed the line and the guard of {rule.id}. Its case stays."

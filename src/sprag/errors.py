@@ -1,9 +1,27 @@
-"""Every way in which a run ends short of an answer, each with its status and exit code."""
+"""Sprag's errors, each with its exit code. Those that end a run give its status too."""
 
 from typing import ClassVar, Literal
 
-from sprag.core.messages import Usage
-from sprag.util.errors import SpragError
+
+class SpragError(Exception):
+    """The base of Sprag's errors. The message says what happened and what to do next."""
+
+    exit_code: ClassVar[int] = 1
+
+
+class UsageError(SpragError, ValueError):
+    """A wrong argument or setting."""
+
+    exit_code = 2
+
+
+class ToolError(SpragError):
+    """Raise it in a tool to give the model exactly this message as an error result."""
+
+
+class Conflict(UsageError):
+    """The run is not in a state for this request."""
+
 
 Status = Literal["queued", "running", "interrupted", "waiting", "completed", "stopped", "failed", "cancelled"]
 
@@ -27,7 +45,7 @@ class RunStopped(RunError):
 
 
 class BudgetSpent(RunStopped):
-    """`owner` is the run whose budget it is. Its children draw on it too."""
+    """The limit on steps or cost is reached. `owner` is the run whose budget it is."""
 
     def __init__(self, reason: str, owner: str) -> None:
         super().__init__(reason)
@@ -42,7 +60,7 @@ class RunWaiting(RunError):
 
 
 class RunPaused(RunError):
-    """Its process is stopping, so the run goes back on its queue."""
+    """The run goes back on its queue, because its process is stopping."""
 
     status = "queued"
 
@@ -61,19 +79,3 @@ class NotAnAnswer(RunFailed):
     def __init__(self, reason: str, advice: str) -> None:
         super().__init__(reason)
         self.advice = advice
-
-
-FailureKind = Literal[
-    "transient", "overflow", "quota", "auth", "not_found", "refusal", "stale_reasoning", "bad_request", "bad_reply"
-]
-
-
-class ModelError(RunFailed):
-    """A model call gave no usable reply. Only a `transient` one is worth repeating as it is."""
-
-    def __init__(self, message: str, kind: FailureKind, *, retry_after: float | None = None) -> None:
-        super().__init__(message)
-        self.kind = kind
-        self.retry_after = retry_after
-        self.usage = Usage()
-        self.cost: float | None = 0.0
