@@ -3,8 +3,10 @@ from support import events_of, tree
 from support.crashing import Crash, crashes
 
 from sprag import Agent, Guard, UsageError
+from sprag.checks.foresight import foreseen, reader
 from sprag.journal import SqliteJournal
 from sprag.testing import ScriptedModel, call
+from sprag.tools.effects import effect_of
 
 LEGACY = Guard("no-legacy", "Use routes_v2.", files="*.py", adds=r"\blegacy\b")
 OLD = "import legacy, os\n\n\ndef f():\n    return legacy.route('a', 'b')\n"
@@ -162,3 +164,17 @@ def test_a_catastrophic_pattern_or_a_broken_function_blocks_and_cannot_hang_the_
 def test_a_guard_that_makes_no_sense_is_refused(fields, cause):
     with pytest.raises(UsageError, match=cause):
         Guard("g", **fields)
+
+
+@pytest.mark.parametrize(
+    ("command", "files"),
+    [
+        ("rm a.txt", [("a.txt", None)]),
+        ("touch b.txt", [("b.txt", "")]),
+        ("mv a.txt b.txt", [("a.txt", None), ("b.txt", "")]),
+    ],
+)
+def test_a_guess_at_a_command_tells_what_goes_from_what_comes(workspace, command, files):
+    (workspace / "a.txt").write_text("x")
+    effect = foreseen(effect_of("run_bash", {"command": command}), workspace, reader(workspace))
+    assert [(file.path, file.after) for file in effect.files] == files

@@ -46,7 +46,9 @@ def _files_at(workspace: Path, pattern: str) -> list[str]:
     """What `rm -r` would find there today."""
     names = glob.iglob(pattern + "/**", root_dir=workspace, recursive=True)
     inside = chain(glob.iglob(pattern, root_dir=workspace, recursive=True), names)
-    return [name for name in islice(inside, 5000) if not (workspace / name).is_dir()]
+    return [
+        name for name in dict.fromkeys(map(os.path.normpath, islice(inside, 5000))) if not (workspace / name).is_dir()
+    ]
 
 
 def reader(workspace: Path) -> Reader:

@@ -27,6 +27,7 @@ SECONDS = 2.0
 _LONGEST_PATTERN = 2000
 _MOST_REPEATS = 100_000
 _MOST_LOOKUPS = 500
+_UNSET: tuple[Any, ...] = (None, "", [], ())
 _WORD = re.compile(r"\w+")
 _COMMENT = re.compile(r"\s*(#(?![a-z!\[])|//|/\*|\* |-- |<!--)")
 _RESTORING = re.compile(r"git (checkout|restore|switch|stash|merge|revert|reset|cherry-pick|pull|rebase|show)\b")
@@ -60,17 +61,17 @@ class Guard:
     check: Callable[[Effect], Any] | None = None
 
     def __post_init__(self) -> None:
-        if sum(bool(getattr(self, kind)) for kind in KINDS) != 1:
+        if sum(getattr(self, kind) not in _UNSET for kind in KINDS) != 1:
             raise UsageError(f"guard: it needs exactly one of {', '.join(kind for kind in KINDS if kind != 'check')}")
         if bool(self.run) != bool(self.on) or (self.files and self.looks_at != "texts"):
-            raise UsageError("guard: `on` goes with `run` and is needed there; `files` goes with `adds` or `run`")
+            raise UsageError("guard: `on` goes with `run`, which needs it; `files`, with a kind that reads files")
         _setting("message", _text, self.message)
         _setting("on", _text, self.on or "")
         self._value, self._scope  # noqa: B018
 
     @cached_property
     def kind(self) -> str:
-        return next(kind for kind in KINDS if getattr(self, kind))
+        return next(kind for kind in KINDS if getattr(self, kind) not in _UNSET)
 
     @property
     def looks_at(self) -> str:

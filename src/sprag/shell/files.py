@@ -54,11 +54,10 @@ def written_files(line: str) -> Iterator[tuple[str, str | None, str | None]]:
 
 
 def _written_by(command: Command) -> Sequence[tuple[str, str | None, str | None]]:
-    if command.program in ("rm", "mv", "touch", "truncate"):
-        return [(path, "", None) for path in command.operands]
-    if command.program == "cp":
-        return [(path, None, "") for path in command.operands[-1:]]
-    return command.substitutions()
+    program, operands = command.program, command.operands
+    gone = {"rm": operands, "mv": operands[:-1]}.get(program, [])
+    written = {"cp": operands[-1:], "mv": operands[-1:], "touch": operands, "truncate": operands}.get(program, [])
+    return [*((path, "", None) for path in gone), *((path, None, "") for path in written), *command.substitutions()]
 
 
 def _redirected(statement: "Node") -> Iterator[tuple[str, None, str]]:
