@@ -86,9 +86,9 @@ def default_layers(
         Circles(),
         Compaction(summariser=summariser),
         GivingUp(),
+        Offload(),
         Checks([*claude_hooks, *map(_as_check, guards), *hooks, approvals or Approvals()]),
         Feedback(),
-        Offload(),
         Hints(),
         Retry(),
         Budget(max_steps, max_cost),  # inside Compaction and Retry, so that their calls count

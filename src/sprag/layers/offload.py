@@ -45,7 +45,7 @@ class Offload(Layer):
         result = await next(run, call)
         if len(result.output) <= SMALL_RESULT or len(result.output) <= (room := await run.room_for_a_result()):
             return result
-        text = run.mask(clip(result.output, _LARGEST_FILE))
+        text = run.mask(clip(result.text, _LARGEST_FILE))
         # Named by content, so that the same output gives the same result and going in circles still shows.
         path = _folder(run) / f"{short_hash(text)}.txt"
         path.write_bytes(text.encode())
@@ -58,4 +58,4 @@ class Offload(Layer):
         if not can_read_files and _READ_OUTPUT.spec not in history.tools:
             run.record(history.restarted("offload", tools=(*history.tools, _READ_OUTPUT.spec)))
         pointer = (IN_A_FILE if can_read_files else BY_NAME).format(size=len(text), path=path, name=path.stem)
-        return result.with_output(clip(text, room // 3)).adding(pointer, gap="\n")
+        return result.with_output(clip(run.mask(result.output), room // 3)).adding(pointer, gap="\n")
