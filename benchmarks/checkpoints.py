@@ -38,9 +38,10 @@ def main(root):
         store.end("first")
         for round in range(ROUNDS):
             store.begin(str(round))
+            store.authorship.lose_track()
             subprocess.run(f"echo {round} >> package0/module0/file0.py", shell=True, cwd=root, check=True)
             checkpoint.append(seconds(store.end, str(round)))
-            assert len(store.end(str(round))) == 1
+            assert len(store.end(str(round))[0]) == 1
             status.append(seconds(git, "status"))
 
     ours, theirs = statistics.median(checkpoint), statistics.median(status)

@@ -5,16 +5,18 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import cluster
 import pytest
 from support import KEY, needed
 from support.served import TOKEN, Served
 from support.server import PROTOCOLS, Server
+from support.sharing import write
 
 from sprag import Agent, Sandbox
 from sprag.testing import ScriptedModel, call
-from sprag.workspace.sandbox import trial
+from sprag.workspace.sandbox import choose_tier, trial
 
 TIERS = ["bubblewrap", "landlock"] if sys.platform == "linux" else ["sandbox-exec"]
 
@@ -27,11 +29,12 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 def isolated(tmp_path, monkeypatch):
     """No test can reach a real model, or the state and settings of whoever runs it."""
     for name in list(os.environ):
-        if name.startswith(("ANTHROPIC_", "OPENAI_", "OLLAMA_", "SPRAG_", "OTEL_", "GIT_", "XDG_")):
+        if name.startswith(("ANTHROPIC_", "CLAUDE_", "OPENAI_", "OLLAMA_", "SPRAG_", "OTEL_", "GIT_", "XDG_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("RUSTUP_HOME", os.environ.get("RUSTUP_HOME", os.path.expanduser("~/.rustup")))
     monkeypatch.setenv("HOME", str(tmp_path / "nobody-home"))
     monkeypatch.setenv("SPRAG_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("KF_RULE_CACHE_DIR", str(tmp_path.parent / "compiled-patterns"))
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     # Commands get the tests' own Python, as they would get a user's active virtualenv.
     monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
@@ -84,6 +87,36 @@ def tier(request, monkeypatch):
     needed(not isinstance(problem, str), f"{request.param} doesn't work here: {problem}")
     monkeypatch.setenv("SPRAG_SANDBOX", request.param)
     return request.param
+
+
+@pytest.fixture
+def untracked(monkeypatch):
+    """Take the path of macOS, where the kernel doesn't report writes."""
+    chosen = choose_tier("auto", Path.cwd())
+    monkeypatch.setattr(chosen, "tracks_writes", False)
+
+
+@pytest.fixture(params=[*TIERS, "untracked"])
+def any_observer(request, monkeypatch):
+    if request.param == "untracked":
+        request.getfixturevalue("untracked")
+    else:
+        needed(not isinstance(trial(request.param, shutil.which("bwrap")), str), f"{request.param} doesn't work here")
+        monkeypatch.setenv("SPRAG_SANDBOX", request.param)
+    return request.param
+
+
+@pytest.fixture
+def commit(git, workspace):
+    """Write files and commit them, as the user. It gives the commit."""
+
+    def run(message, **files):
+        write(workspace, files)
+        git("add", *files)
+        git("commit", "-qm", message, "--", *files)
+        return git("rev-parse", "HEAD")
+
+    return run
 
 
 @pytest.fixture

@@ -36,10 +36,18 @@ def test_what_the_layers_say():
         found.name for found in pkgutil.iter_modules(importlib.import_module("sprag.layers").__path__, "sprag.layers.")
     ]
     others = ["core.steps", "checks.layer", "checks.hook", "checks.people", "checks.claude.hooks", "workspace.boundary"]
+    others += [
+        "checks.aftermath",
+        "workspace.denials",
+        "workspace.tracker",
+        "workspace.untracked",
+        "workspace.local",
+        "tools.files",
+    ]
     texts = [
         f"{module}.{name}\n{value}\n"
         for module in [*(f"sprag.{name}" for name in others), *names]
         for name, value in vars(importlib.import_module(module)).items()
-        if name.isupper() and name[0] != "_" and isinstance(value, str)
+        if name.isupper() and name[0] != "_" and isinstance(value, str) and ". " in f"{value} "
     ]
     assert matches_snapshot("layers.txt", "\n".join(texts))

@@ -127,7 +127,7 @@ def test_the_example_revises_until_all_three_reviewers_accept(server, monkeypatc
         )
 
     server.otherwise = reply
-    monkeypatch.setenv("SPRAG_MODEL", "openai:m")
+    monkeypatch.setenv("SPRAG_MODEL", "openai:gpt-6.2-sol")
     done = subprocess.run(
         [sys.executable, ROOT / "examples/review_workflow.py", "Move."], capture_output=True, text=True
     )

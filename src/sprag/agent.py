@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from sprag import models
 from sprag.checks.approval import Approvals
 from sprag.checks.claude.hooks import ClaudeHooks
+from sprag.checks.claude.permissions import ClaudePermissions
 from sprag.checks.claude.settings import ClaudeSettings
 from sprag.checks.guard import Guard
 from sprag.checks.guard_check import GuardCheck
@@ -31,7 +32,7 @@ from sprag.core.tool import Tool
 from sprag.errors import UsageError
 from sprag.journal import open_journal
 from sprag.layers.ask_user import AskUser
-from sprag.layers.budget import MAX_COST, MAX_STEPS, Budget
+from sprag.layers.budget import MAX_STEPS, Budget
 from sprag.layers.circles import Circles
 from sprag.layers.compaction import Compaction
 from sprag.layers.delegate import Delegate
@@ -70,10 +71,11 @@ def default_layers(
     summariser: Model | None = None,
     descriptions: Mapping[str, str] | None = None,
     max_steps: int = MAX_STEPS,
-    max_cost: float = MAX_COST,
+    max_cost: float | None = None,
 ) -> list[Layer]:
     """The layers of every agent, outermost first. Delete a line, and that behaviour is gone."""
     claude_hooks = [ClaudeHooks(claude)] if claude and (claude.hooks or claude.unsupported) else []
+    permissions = [ClaudePermissions(claude.permissions)] if claude and claude.permissions else []
     return [
         Tracing(),
         memory or Memory(),
@@ -87,7 +89,7 @@ def default_layers(
         Compaction(summariser=summariser),
         GivingUp(),
         Offload(),
-        Checks([*claude_hooks, *map(_as_check, guards), *hooks, approvals or Approvals()]),
+        Checks([*permissions, *claude_hooks, *map(_as_check, guards), *hooks, approvals or Approvals()]),
         Feedback(),
         Hints(),
         Retry(),
@@ -230,6 +232,9 @@ class Agent:
         """Give a run this agent's set-up and person, and its workspace, open."""
         if isinstance(self.setup.model, models.Adapter):
             self.setup.model.check()
+        for layer in self.setup.layers:
+            if isinstance(layer, Budget):
+                layer.check(self.setup.model)
         if run.summary.workspace not in (None, str(self.workspace)):
             raise UsageError(f"The run {run.id} belongs to the workspace {run.summary.workspace}.")
         run.setup, run.person = self.setup, self.person

@@ -7,14 +7,16 @@ from contextlib import ExitStack, closing
 from datetime import datetime
 from pathlib import Path
 
+from sprag.core.events import GuardFired
 from sprag.core.history import Summary
 from sprag.core.protocols import Journal
 from sprag.errors import RunBusy
 from sprag.journal import SqlJournal
+from sprag.ratchet.records import remember
 from sprag.util.git import GitError
 from sprag.util.paths import remove_folder, state_folder, workspace_state
-from sprag.util.text import short_hash
-from sprag.workspace.checkpoints import hold_workspace, objects_of, run_ref, store_folder
+from sprag.util.text import batched, short_hash
+from sprag.workspace.checkpoints import hold_workspace, kept_refs, objects_of, run_ref, store_folder
 from sprag.workspace.stored_tree import StoredTree, unapplied
 
 
@@ -56,8 +58,9 @@ def _forget_checkpoints(workspace: Path, run_ids: Sequence[str]) -> None:
     with ExitStack() as held:
         hold_workspace(workspace, held)
         if objects.folder.exists():
-            deletions = "".join(f"delete {run_ref(id)}\n" for id in run_ids)
-            objects.git.run("update-ref", "--stdin", stdin=deletions.encode())
+            refs = [ref for id in run_ids for ref in (run_ref(id), kept_refs(id))]
+            listed = (objects.git.run("for-each-ref", "--format=delete %(refname)", *it) for it in batched(refs, 500))
+            objects.git.run("update-ref", "--stdin", stdin=b"".join(listed))
         if not (objects.folder.exists() and objects.git.run("for-each-ref", "--count=1", "refs/runs")):
             remove_folder(workspace_state(workspace))
             return
@@ -73,6 +76,10 @@ def _forget(journal: Journal, run: Summary, transcript: bool) -> None:
         for kind in ("runs", "scratch", "copies"):
             remove_folder(state_folder() / kind / short_hash(run.id))
         if transcript:
+            # A real firing keeps its rule from being called obsolete, so it outlasts its run.
+            for event in journal.read(run.id, only=[GuardFired]):
+                firing = {"rule": event.rule, "model": event.model, "time": event.time.isoformat()}
+                remember(Path(run.project), "firings", firing)
             journal.delete(run.id)
 
 

@@ -27,7 +27,7 @@ from sprag.workspace import undo
 from sprag.workspace.checkpoints import close_checkpoint
 from sprag.workspace.diffs import FileDiff, diffs
 from sprag.workspace.stored_tree import blobs_of
-from sprag.workspace.undo import Outcome
+from sprag.workspace.undo import Outcome, Review
 
 CANCELLED = RunEnded(status="cancelled", reason="The run was cancelled.")
 _AT_WORK = ("running", "queued")
@@ -91,8 +91,11 @@ class Session:
                 async for batch in batches:
                     yield batch
 
-    async def diff(self, *, since: int = 0, event: int | None = None) -> Iterator[FileDiff]:
-        """What the run has changed after a step and not undone, or else what one `files_changed` event did."""
+    async def diff(self, *, since: int = 0, event: int | None = None, shown: range | None = None) -> Iterator[FileDiff]:
+        """What the run has changed after a step and not undone, or else what one `files_changed` event did.
+
+        With `shown`, only the files at those positions come with their diffs.
+        """
         found = self.summary
         if found.status == "interrupted" and not found.queue and os.path.isdir(found.workspace or ""):
             with undo.open_run(self.journal, found) as run:
@@ -101,16 +104,16 @@ class Session:
             changes = merged(undo.RunChanges.read(self.journal, self.id).since(since))
         else:
             recorded = next(self.journal.read(self.id, after=event - 1), None)
-            changes = list(recorded.changes) if isinstance(recorded, FilesChanged) else []
-        return diffs(blobs_of(self.journal, found), changes)
+            changes = merged(recorded.changes) if isinstance(recorded, FilesChanged) else []
+        return diffs(blobs_of(self.journal, found), changes, shown)
 
-    async def undo(self, *, to_step: int = 0, keep: Sequence[str] = ()) -> Outcome:
-        """Take back the run's changes after a step, except to the paths in `keep`."""
+    async def undo(self, *, to_step: int = 0, keep: Sequence[str] = (), review: Review | None = None) -> Outcome:
+        """Take back the run's changes after a step, except to the paths in `keep`. ".git" keeps its commits."""
         if to_step > self.summary.steps:
             raise UsageError(f"The run has only {self.summary.steps} steps.")
         with undo.open_run(self.journal, self.summary) as run:
             kept = [os.path.relpath(run.files.root / path, run.files.root) for path in keep]
-            return await undo.undo(run, to_step=to_step, keep=kept)
+            return await undo.undo(run, to_step=to_step, keep=kept, review=review)
 
     async def redo(self) -> Outcome:
         with undo.open_run(self.journal, self.summary) as run:
@@ -192,7 +195,7 @@ class Session:
     async def _work(self, run: Run, agent: Agent, answer: Callable[[], str | None]) -> None:
         """Go on with a claimed run. `answer` records any answer, and returns the message that is left to send."""
         with agent.attached(run):
-            message = answer()
+            message, run.attended = answer(), True
             resumed = RunResumed(message=message, settings=agent.settings)
             self._working = asyncio.current_task()
             try:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from sprag.core.messages import Call, ModelError, Note, Reply, Request, Results, ToolResult, Usage
+from sprag.layers.giving_up import PURPOSE
 
 Step = str | Call | Sequence[str | Call] | Reply | Exception | Callable[[Request], "Step"]
 
@@ -19,13 +20,17 @@ class ScriptedModel:
     """Gives its steps as replies, in order: text, a `call`, a list of both, an error, or a function of the request.
 
     A run that outlasts the script fails. Used in a `with` block, the model also fails if steps are left over.
+    Asked whether the task is done, it gives its `verdict`, which takes no step.
     """
 
     keys = ()
     cheaper = None
 
-    def __init__(self, *steps: Step, name: str = "scripted", context_window: int | None = None) -> None:
+    def __init__(
+        self, *steps: Step, name: str = "scripted", context_window: int | None = None, verdict: str = "DONE"
+    ) -> None:
         self.name = name
+        self.verdict = verdict
         self.steps = list(steps)
         self.requests: list[Request] = []
         self.context_window = context_window
@@ -53,6 +58,8 @@ class ScriptedModel:
 
     async def reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         await asyncio.sleep(0)
+        if request.purpose == PURPOSE:
+            return _as_reply([self.verdict])
         self.requests.append(request := replace(request, messages=tuple(request.messages)))
         if not self.steps:
             raise ModelError(f"The script has no reply for request {len(self.requests)}.", "bad_reply")

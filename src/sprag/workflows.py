@@ -23,7 +23,7 @@ from sprag.core.run import Run, Setup, View
 from sprag.core.runner import start_child
 from sprag.core.tool import call_function
 from sprag.errors import RunError, RunFailed, UsageError
-from sprag.layers.budget import MAX_COST, Budget
+from sprag.layers.budget import Budget
 
 MAX_STEPS = 500
 
@@ -176,7 +176,7 @@ class Workflow(Agent):
     """An async function that is run, resumed and served as an agent is. It takes the options of `Agent`."""
 
     def __init__(
-        self, script: Script, *, max_steps: int = MAX_STEPS, max_cost: float = MAX_COST, **options: Any
+        self, script: Script, *, max_steps: int = MAX_STEPS, max_cost: float | None = None, **options: Any
     ) -> None:
         name = getattr(script, "__name__", "workflow")
         super().__init__(

@@ -124,3 +124,17 @@ def test_an_approved_change_to_a_protected_file_stays(tier, play, workspace):
 def test_the_model_cannot_approve_its_own_call(play, workspace):
     forged = replace(call("write_file", path="sprag.toml", content=""), approved=True)
     assert play(forged, without=["approvals"]).results[0].is_error
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "kubectl -n shop delete pod web",
+        "terraform -chdir=live destroy",
+        "pnpm -r publish",
+        "gh -R a/b pr merge 1",
+        "make -j 4 deploy",
+    ],
+)
+def test_options_before_the_verb_hide_nothing(bash, command):
+    assert bash(f"exit; {command}", approvals=["make deploy*"], person=lambda asked: False).denied

@@ -4,6 +4,7 @@ from support.crashing import Crash, crashes
 
 from sprag import Agent, Guard, UsageError
 from sprag.checks.foresight import foreseen, reader
+from sprag.core.effects import Effect, FileEffect
 from sprag.journal import SqliteJournal
 from sprag.testing import ScriptedModel, call
 from sprag.tools.effects import effect_of
@@ -178,3 +179,18 @@ def test_a_guess_at_a_command_tells_what_goes_from_what_comes(workspace, command
     (workspace / "a.txt").write_text("x")
     effect = foreseen(effect_of("run_bash", {"command": command}), workspace, reader(workspace))
     assert [(file.path, file.after) for file in effect.files] == files
+
+
+@pytest.mark.parametrize(
+    ("after", "fires"),
+    [
+        ("total = legacy.km(distance) + 1\n", False),
+        ("    return round(legacy.km(dist))  # metres\n", False),
+        ("total = legacy.km(dist)\nmore = legacy.km(dist2)\n", True),
+        ("total = legacy.km(dist) + legacy.km(way)\n", True),
+        ("print(legacy.route(start, finish))\n", True),
+    ],
+)
+def test_editing_an_old_line_adds_nothing(after, fires):
+    effect = Effect(files=[FileEffect("a.py", "total = legacy.km(dist)\n", after)])
+    assert bool(Guard("no-legacy", adds="legacy").hits(effect)) == fires

@@ -27,7 +27,8 @@ def test_the_answer_goes_to_stdout_and_progress_to_stderr(sprag, server, workspa
     assert (done.returncode, done.stdout) == (0, "It prints 42.\n")
     assert [part for part in ("Writing.", "● write_file a.py", "✓ hook ok", "    42") if part not in done.stderr] == []
     assert re.fullmatch(
-        r"completed · 3 steps · [\d,]+ tokens \(30 out\) · \$0\.00\d+ · run \w+", done.stderr.splitlines()[-1]
+        r"completed · unchecked · 3 steps · [\d,]+ tokens \(30 out\) · \$0\.00\d+ · run \w+",
+        done.stderr.splitlines()[-1],
     )
     assert '"Sharper."' in server.last
 

@@ -29,7 +29,7 @@ def test_diff_undo_to_a_step_and_redo(sprag, server, workspace):
     sprag("run", "Count.")
     assert "--redo" in sprag("undo", "last", "--to", "1").stdout
     assert ((workspace / "log").read_text(), sprag("diff", "last").stdout.splitlines()[-1]) == ("1\n", "+1")
-    assert json.loads(sprag("undo", "last", "--json").stdout) == {"restored": ["log"], "left": []}
+    assert json.loads(sprag("undo", "last", "--json").stdout) == {"restored": ["log"], "left": [], "git": []}
     assert "nothing to undo" in sprag("undo", "last").stdout
     assert [sprag("undo", "last", "--redo").returncode for _ in range(3)] == [0, 0, 2]
     assert (workspace / "log").read_text() == "1\n2\n3\n"

@@ -1,7 +1,12 @@
+import asyncio
+import json
+
 import pytest
 
 from sprag import Agent, Hook, RunFailed
+from sprag.journal import SqliteJournal
 from sprag.layers.giving_up import INSTRUCTION, REMINDER, TRY_AGAIN
+from sprag.session import Session
 from sprag.testing import ScriptedModel, call
 
 
@@ -46,3 +51,51 @@ def test_an_agent_with_an_output_type_or_no_workspace_is_left_alone(workspace):
     assert Agent(typed, workspace=workspace, output_type=int).run_sync("Count.").output == 3
     assert Agent(plain).run_sync("Say the status.").output == "NOT DONE"
     assert (INSTRUCTION in typed.requests[0].system, REMINDER in typed.results[0].text) == (False, False)
+
+
+FAILING, PASSING = call("run_bash", command="false"), call("run_bash", command="true")
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_asked"),
+    [
+        (["I would edit the file."], True),
+        ([PASSING, FAILING, "It seems that the path is wrong."], True),
+        ([PASSING, "Sadly, this is not done."], True),
+        ([FAILING, PASSING, "Fixed."], False),
+    ],
+)
+def test_in_doubt_the_model_is_asked_once_and_the_user_gets_the_first_answer(workspace, steps, is_asked):
+    result = Agent(ScriptedModel(*steps), workspace=workspace).run_sync("Go.")
+    assert (result.output, result.steps) == (steps[-1], len(steps) + is_asked)
+
+
+@pytest.mark.parametrize("verdict", ["NOT DONE", "Not done.", "I haven't done it.", "", "DONE or NOT DONE", "Maybe."])
+def test_only_done_completes_and_a_resumed_run_tries_again(workspace, verdict):
+    agent = Agent(
+        model := ScriptedModel(FAILING, "Try another.", PASSING, "Fixed.", verdict=verdict), workspace=workspace
+    )
+    with pytest.raises(RunFailed, match="Try another"):
+        agent.run_sync("Go.", id="r")
+    assert (agent.resume_sync("r").output, model.notes) == ("Fixed.", ["Go.", TRY_AGAIN])
+
+
+def test_a_passed_check_a_conversation_and_a_subagent_cost_no_further_call(workspace):
+    def agent(*steps, **options):
+        return Agent(ScriptedModel(*steps, verdict="NOT DONE"), workspace=workspace, **options)
+
+    assert agent(FAILING, "Fine.", hooks=[Hook("tests", "before_stop", "true")]).run_sync("Go.").steps == 2
+    assert agent(call("delegate", task="Think."), "A thought.", "Fine.").run_sync("Go.").steps == 3
+    session = Session(SqliteJournal(), "talk", lambda: agent("Hello."))
+    asyncio.run(session.send("Hi."))
+    assert (session.summary.status, session.summary.steps) == ("completed", 1)
+
+
+@pytest.mark.parametrize("hook", ["", "[[hooks]]\nname = 't'\non = 'before_stop'\nrun = 'true'"])
+def test_a_run_that_nothing_checked_says_so(sprag, server, workspace, model, hook):
+    (workspace / "sprag.toml").write_text(hook)
+    server.script("Nothing to do.")
+    done = sprag("run", "Go.", "--model", model, "--json")
+    said = ["unchecked" in done.stderr, json.loads(done.stdout.splitlines()[-1])["unchecked"]]
+    said += [json.loads(sprag("runs", "--json").stdout)[0]["unchecked"], len(server.verdicts_asked) == 1]
+    assert said == [not hook] * 4

@@ -1,6 +1,7 @@
 import itertools
 
 import pytest
+from support.server import use
 
 from sprag import Agent, Hook, ModelError, RunStopped, ToolError
 from sprag.core.messages import Reply
@@ -85,3 +86,23 @@ def test_each_attempt_of_a_retried_call_counts_against_the_budget():
     with pytest.raises(RunStopped, match="limit of 2 steps"):
         Agent(model, max_steps=2).run_sync("Go.")
     assert len(model.requests) == 2
+
+
+def test_a_cost_limit_that_the_user_set_needs_a_price(sprag, server, workspace):
+    server.otherwise = use("run_bash", command="true")
+    run = ["run", "Go.", "--model", "anthropic:acme-9", "--max-cost", "0.01"]
+    refused = sprag(*run)
+    assert (refused.returncode, '"anthropic:acme-9" = { input' in refused.stderr, server.requests) == (2, True, [])
+    (workspace / "sprag.toml").write_text('[prices]\n"anthropic:acme-9" = { input = 100, output = 500 }')
+    assert (sprag(*run).returncode, len(server.requests)) == (3, 1)
+
+
+def test_a_limit_on_a_model_that_reports_no_cost_stops_the_run():
+    with pytest.raises(RunStopped, match="can't hold"):
+        Agent(ScriptedModel(Reply("Hello.")), max_cost=1).run_sync("Go.")
+
+
+@pytest.mark.parametrize(("name", "options"), [("anthropic:acme-9", {}), ("ollama:small", {"max_cost": 1})])
+def test_the_default_limit_and_a_local_model_need_no_price(server, name, options):
+    server.script("Hello.")
+    assert Agent(name, **options).run_sync("Go.").output == "Hello."

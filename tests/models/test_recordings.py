@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,10 @@ def test_each_recording_gives_its_reply_or_its_error(path, server):
         assert (reply.text, reply.stop) == (expect["text"], STOPS.get(expect["stop"], "finished"))
         cached = reply.usage.cache_read_tokens + reply.usage.cache_write_tokens if model.protocol == "anthropic" else 0
         assert reply.usage.input_tokens - cached == expect["input_tokens"]
-        assert reply.usage.output_tokens == expect["output_tokens"]
+        # Some providers count reasoning only in the total.
+        totals = re.findall(r'"total_tokens": ?(\d+)', str(exchange["body"]))
+        beyond_input = int(totals[-1]) - expect["input_tokens"] if totals else 0
+        assert reply.usage.output_tokens == max(expect["output_tokens"], beyond_input)
         if reply.stop == "cut_off":
             assert [call.problem is not None for call in reply.calls] == [True] * len(expect["tool_calls"])
         else:

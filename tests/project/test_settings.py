@@ -63,3 +63,11 @@ def test_settings_are_found_from_a_subfolder_but_not_above_the_repository(reposi
     assert Project.find("sub").settings.model is None
     (repository / "sprag.toml").write_text(CLEAN)
     assert (Project.find("sub").settings.model, Project.find("sub").hook_folder) == ("ollama:m", repository)
+
+
+def test_a_cloned_project_cannot_raise_its_own_cost_limit(workspace):
+    (workspace / "sprag.toml").write_text("[limits]\nmax_cost = 500")
+    project = Project.find()
+    assert project.settings.limits.max_cost == 5
+    project.trust()
+    assert project.settings.limits.max_cost == 500

@@ -10,6 +10,7 @@ from sprag.journal import SqliteJournal
 from sprag.project import Project
 from sprag.ratchet.ablate import Ablator
 from sprag.ratchet.records import trial_journal
+from sprag.ratchet.rules import firings
 from sprag.ratchet.trials import CostLimit, TrialRunner
 from sprag.ratchet.verdicts import TRIALS, Tally, decide, fill, interval, p_lower, upper_bound
 from sprag.testing import ScriptedModel, call
@@ -177,7 +178,7 @@ def test_eval_compares_set_ups_counts_hooks_and_sees_what_got_worse(learned, spr
 )
 def test_a_cloned_case_cannot_write_outside_its_scratch_folder(sprag, server, workspace, text):
     (workspace / ".sprag/cases/c").mkdir(parents=True)
-    (workspace / ".sprag/cases/c/case.toml").write_text(f'task = "Go."\n{text}')
+    (workspace / ".sprag/cases/c/case.toml").write_text(f'task = "Go."\ncheck = "true"\n{text}')
     done = sprag("eval")
     assert (done.returncode, "outside" in done.stderr, server.requests) == (2, True, [])
 
@@ -196,3 +197,29 @@ def test_trials_that_were_cut_off_before_a_command_could_come_are_no_proof(mista
     looking = ScriptedModel(*[call("run_bash", command="true")] * 58, name="new")
     found = ablate(looking, old=ScriptedModel(call("run_bash", command="cat x")), steps=1)
     assert (found.verdict, "58 were cut off" in found.reason) == ("inconclusive", True)
+
+
+def test_trials_that_were_cut_off_prove_nothing_whatever_the_guard(learned):
+    def step(request):
+        return call("write_file", path=f"harmless{len(request.messages)}.py", content="x = 1\n")
+
+    found = ablate(ScriptedModel(*[step] * 200, name="slow"), steps=1)
+    assert (found.verdict, found.without_line.unfinished, "cut off" in found.reason) == ("inconclusive", TRIALS, True)
+
+
+def test_a_firing_outlasts_the_pruning_of_its_run(learned, sprag, server):
+    server.script(use("write_file", path="again.py", content=BAD), "Done.")
+    sprag("run", "Again.")
+    before = firings(SqliteJournal(), Project.find())
+    sprag("prune", "--older-than", "0", "--transcripts", "--yes")
+    assert (SqliteJournal().runs(), firings(SqliteJournal(), Project.find())) == ([], before)
+    assert [firing.model for found in before.values() for firing in found] == ["openai:gpt-6.2-sol"]
+
+
+def test_eval_passes_nothing_that_it_did_not_check(learned, sprag, server):
+    (learned / ".sprag/cases/bare").mkdir()
+    (learned / ".sprag/cases/bare/case.toml").write_text('task = "Go."')
+    server.otherwise = "Done."
+    done = sprag("eval", "--trials", "1", "--json")
+    [report] = json.loads(done.stdout)["setups"]
+    assert (done.returncode, report["passed"], report["void"], "skipped" in report["cases"][0]) == (1, 0, 1, True)

@@ -5,6 +5,7 @@ import pytest
 from support import KEY, tree
 from support.routing import BAD, GOOD, LINE, RULE
 from support.server import use
+from support.sharing import write
 
 SLIPS = {
     "write_file": [use("write_file", path="new.py", content=BAD)],
@@ -204,3 +205,21 @@ def test_a_rule_is_read_however_it_was_saved_and_a_mistyped_one_is_named(learned
     path.with_name("No-Legacy.TOML").write_text("\n")
     done = sprag("check")
     assert (done.returncode, "No-Legacy.TOML: it is empty" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "reading", ["cat local.py data/*", "cd data; head people.csv; cat ../local.py", "grep -rh e . --exclude-dir=.git"]
+)
+def test_a_case_holds_nothing_that_was_read_from_an_ignored_file(sprag, server, repository, commit, reading):
+    commit("Ignore", **{".gitignore": "local.py\ndata/\n"})
+    write(repository, {"local.py": "DB = 'Tr0ub4dore'\n", "data/people.csv": "Wilhelmine,078-05-1120\n"})
+    server.script(
+        [use("run_bash", command=reading), use("run_bash", command="cat README.md")],
+        use("write_file", path="notes.txt", content="Wilhelmine has 078-05-1120.\n"),
+        use("write_file", path="opt.py", content=BAD),
+        "Done.",
+    )
+    sprag("run", "Write the optimizer.", "--model", "openai:gpt-6.2-sol")
+    assert sprag("learn", "last", *RULE, "--yes").returncode == 0
+    case = "".join(path.read_text() for path in (repository / ".sprag").rglob("*") if path.is_file())
+    assert [word for word in ("Tr0ub4dore", "Wilhelmine", "078-05", "A project.") if word in case] == ["A project."]

@@ -147,7 +147,7 @@ def test_keys_pages_search_a_bounded_queue_and_metrics(serve, server):
     ]
     metrics = api.http.get("/metrics").text
     assert ('sprag_runs{status="completed"} 2.0' in metrics, "sprag_cost_dollars_total{" in metrics) == (True, True)
-    assert [row["steps"] for row in api.http.get("/api/spending").json()["spending"]] == [2]
+    assert [row["steps"] for row in api.http.get("/api/spending").json()["spending"]] == [4]
 
 
 def test_it_is_closed_by_default(serve, server, tmp_path):
@@ -286,3 +286,17 @@ def test_neither_pruning_nor_half_of_a_move_loses_work(serve, server, sprag, rep
     sprag("prune", "--older-than", "0", "--yes")
     assert api.post(id, "apply").json() == {"applied": ["new"], "conflicts": [], "left": ["README.md", "dist"]}
     assert [(repository / name).read_text() for name in ("README.md", "new")] == ["A project.\n", "new\n"]
+
+
+def test_a_long_diff_names_every_file_and_apply_refuses_another_branch(serve, server, repository, git):
+    server.script(use("run_bash", command="for n in $(seq 200); do echo x > A$n; done; rm README.md"), "Done.")
+    api = serve()
+    api.until(id := api.submit("Go."))
+    first, rest = (api.http.get(f"/api/runs/{id}/diff", params={"offset": n}).json() for n in (0, 200))
+    assert (len(first), first[-1]["status"], "offset=200" in first[-1]["diff"]) == (201, "deleted", True)
+    assert ["-A project." in file["diff"] for file in rest] == [True]
+    git("switch", "-qc", "other")
+    refused = api.post(id, "apply")
+    assert (refused.status_code, "made on main" in refused.text, (repository / "A1").exists()) == (409, True, False)
+    git("switch", "-q", "main")
+    assert api.post(id, "apply").status_code == 200

@@ -61,8 +61,8 @@ def test_submit_watch_approve_reconnect_apply_and_learn(page, serve, server, rep
     api.start()
     expect(page.get_by_text("Reconnecting")).to_be_hidden()
     page.get_by_role("button", name="Approve").click()
-    expect(page.get_by_text("Completed.", exact=True)).to_be_visible()
-    expect(page.locator(".step")).to_have_count(3)
+    expect(page.get_by_text("Completed, unchecked:")).to_be_visible()
+    expect(page.locator(".step")).to_have_count(4)
     page.get_by_role("button", name="Apply to project").click()
     expect(page.get_by_text("Applied 1 file to the project.").first).to_be_visible()
     assert (repository / "optimizer.py").read_text() == code
@@ -94,7 +94,7 @@ def test_submit_watch_approve_reconnect_apply_and_learn(page, serve, server, rep
     page.set_viewport_size({"width": 360, "height": 700})
     picture(page, "narrow-runs")
     page.locator(".runs a").click()
-    expect(page.locator(".step")).to_have_count(3)
+    expect(page.locator(".step")).to_have_count(4)
     picture(page, "narrow")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 

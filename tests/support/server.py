@@ -6,6 +6,7 @@ import threading
 from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from sprag.layers.giving_up import QUESTION
 from support import rules, streams
 
 PROTOCOLS = {
@@ -56,6 +57,7 @@ class Server(ThreadingHTTPServer):
         self.steps, self.requests, self.bodies, self.paths, self.rejected = [], [], [], [], []
         self.otherwise = Raw(400, {"error": {"message": "The script has no more steps."}})
         self.window = None
+        self.verdict, self.verdicts_asked = "DONE", []
         self.closing = threading.Event()
 
     def __enter__(self):
@@ -109,9 +111,13 @@ class _Handler(BaseHTTPRequestHandler):
                 Raw(200, {"model_info": {"x.context_length": server.window or 131072}, "capabilities": ["tools"]})
             )
         protocol = _BY_PATH.get(path, "anthropic")
-        server.paths.append(self.path)
-        server.bodies.append(raw)
-        server.requests.append(body)
+        is_verdict = QUESTION.encode() in raw
+        if is_verdict:
+            server.verdicts_asked.append(body)
+        else:
+            server.paths.append(self.path)
+            server.bodies.append(raw)
+            server.requests.append(body)
         try:
             getattr(rules, protocol)({"model": "", **body})
         except rules.Rejected as error:
@@ -120,7 +126,7 @@ class _Handler(BaseHTTPRequestHandler):
         if server.window and len(raw) // 4 > server.window:
             server.rejected.append("too long")
             return self.send(Raw(400, {"error": {"message": "prompt is too long"}}))
-        step = server.next_step(body)
+        step = Turn(server.verdict) if is_verdict else server.next_step(body)
         if isinstance(step, Raw):
             return self.send(step)
         return self.stream(step, list(getattr(streams, protocol)(step, {"model": "", **body}, len(raw) // 4)), path)

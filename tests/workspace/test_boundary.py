@@ -144,11 +144,9 @@ def test_the_agent_cannot_change_its_harness(bash, repository, attempt):
 
 def test_a_new_repository_cannot_be_given_a_command_to_run(bash, workspace):
     bash("git init -q && git config core.pager 'touch x' && mkdir -p .git/hooks && echo x > .git/hooks/pre-commit")
-    assert [(workspace / ".git" / name).exists() for name in ("HEAD", "config", "hooks/pre-commit")] == [
-        True,
-        False,
-        False,
-    ]
+    settings = (workspace / ".git/config").read_text()
+    assert ("pager" in settings, "filemode = true" in settings) == (False, True)
+    assert not (workspace / ".git/hooks/pre-commit").exists()
 
 
 def test_a_cloned_projects_links_and_git_file_expose_nothing(play, workspace, home, git):

@@ -1,4 +1,3 @@
-import asyncio
 import os
 import random
 import shutil
@@ -6,6 +5,7 @@ import subprocess
 
 import pytest
 from support import events_of, tree
+from support.sharing import notices, shell, take_back, write
 
 from sprag import Agent, RunBusy, RunFailed, SpragError
 from sprag.core.effects import merged
@@ -14,27 +14,6 @@ from sprag.testing import ScriptedModel, call
 from sprag.workspace import undo
 from sprag.workspace.checkpoints import objects_of
 from sprag.workspace.diffs import diffs
-
-
-def shell(command):
-    return call("run_bash", command=command)
-
-
-def take_back(model, action=undo.undo, **options):
-    journal = SqliteJournal()
-    with undo.open_run(journal, journal.summary(model.result.id)) as run:
-        return asyncio.run(action(run, **options))
-
-
-def notices(model):
-    return " ".join(event.text for event in SqliteJournal().read(model.result.id) if event.type == "notice")
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-
 
 NAMES = ["a", "b", "c d", "é.txt", 'q"\\\n', "-x", os.fsdecode(b"\xff"), ".gitattributes", ".gitignore", "A"]
 CONTENTS = [b"", b"a\r\nb\r\n", b"* text eol=lf ident\n", b"*\n", b"$Id$\n", b"\0\1\2", b"\xef\xbb\xbfx"]
@@ -181,7 +160,7 @@ def test_limits_are_checked_first_and_the_folder_left_out_is_named(play, workspa
     model = play(shell("echo new > src/a; echo y > data/new"))
     assert "undo can't bring them back: data" in notices(model)
     take_back(model)
-    assert ((workspace / "src/a").read_text(), (workspace / "data/new").exists()) == ("old", True)
+    assert ((workspace / "src/a").read_text(), (workspace / "data/new").exists()) == ("old", False)
 
 
 def test_with_a_snapshot_missing_undo_refuses(play, workspace):

@@ -9,23 +9,18 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 
-from sprag.checks.check import Ask, Check, Point, Verdict
+from sprag.checks.check import Ask, Check, Permit, Point, Verdict
 from sprag.core.effects import Effect
+from sprag.core.messages import Results
 from sprag.core.run import Run
 from sprag.errors import ToolError
+from sprag.shell.files import written_files
 from sprag.shell.line import Command, parse
 from sprag.util.paths import NOT_SOURCE
+from sprag.workspace.boundary import ASKED_PATHS, DESTROY, IF_APPROVED
 from sprag.workspace.tree import LARGEST_COPY
 
-# Undo restores files. It can't restore git's history, or anything that has left the machine.
-IRREVERSIBLE = re.compile(
-    r"git (push|rebase|prune|filter-branch|filter-repo|stash (drop|clear)|reflog (expire|delete)|worktree remove)( |$)"
-    r"|git reset( .*)? --hard|git gc .*--prune|git (branch|tag|update-ref)( .*)? (-\w*[dDfM]\w*|--delete|--force)( |$)"
-    r"|git (checkout( .*)? -B|switch( .*)? -C)"
-    r"|git clean(?!.* (-\w*n|--dry-run))( .*)? -\w*([xX]|ff)"
-    r"|(npm|pnpm|yarn|cargo|uv|poetry) publish|twine upload|docker push|gh (pr merge|release create|repo delete)"
-    r"|terraform (apply|destroy)|kubectl (apply|delete)"
-)
+_ONLY_READING = {"ls", "cat", "head", "tail", "wc", "grep", "rg", "du", "stat", "file", "cmp", "diff", "echo", "git"}
 
 
 @dataclass(frozen=True)
@@ -41,7 +36,8 @@ class Approvals(Check):
         return ["before_tool"]
 
     async def judge(self, run: Run, point: Point, effect: Effect) -> list[Verdict]:
-        return [Ask(reason) for reason in self._reasons(run, effect)]
+        verdicts: list[Verdict] = [Ask(reason) for reason in self._reasons(run, effect)]
+        return [*verdicts, *self._judge_command(run, effect)] if effect.command else verdicts
 
     def _reasons(self, run: Run, effect: Effect) -> Iterator[str]:
         if _matches(effect.tool, self.ask):
@@ -50,27 +46,59 @@ class Approvals(Check):
             yield "what this tool does can't be undone"
         if effect.network and not run.files.network:
             yield "it asks for the network"
-        if effect.command:
-            yield from self._command_reasons(run, effect.command)
         if effect.edit:
             with suppress(ToolError):
-                if reason := run.files.why_protected(run.files.locate(effect.edit.path, write=True, approved=True)):
+                real = run.files.locate(effect.edit.path, write=True, call=IF_APPROVED)
+                if reason := run.files.why_protected(real):
                     yield f"the file is protected ({reason})"
 
-    def _command_reasons(self, run: Run, line: str) -> Iterator[str]:
-        for command in parse(line).commands:
-            if _matches(command.plain, self.ask) or _matches(" ".join(command.words), self.ask):
-                yield f"`{command.plain}` is listed under approvals"
+    def _judge_command(self, run: Run, effect: Effect) -> list[Verdict]:
+        verdicts: list[Verdict] = []
+        is_allowed = False
+        for command in parse(effect.command).commands:
+            if any(_matches(text, self.ask) for text in (*command.readings, " ".join(command.words))):
+                verdicts.append(
+                    Ask(f"`{command.plain}` is listed under approvals", (DESTROY,) * command.is_irreversible)
+                )
             elif _matches(command.plain, self.allow):
-                continue
-            elif IRREVERSIBLE.match(command.plain):
-                yield f"`{command.plain}` can't be undone"
+                is_allowed = True
+            elif command.is_irreversible:
+                verdicts.append(Ask(f"`{command.plain}` can't be undone", (DESTROY,)))
             elif precious := _destroyed(command, run.files.root):
-                yield f"checkpoints hold no copy of {precious}"
+                verdicts.append(Ask(f"checkpoints hold no copy of {precious}", (DESTROY,)))
+        if stopped := _stopped_before(run, effect):
+            verdicts.append(Ask(stopped, (DESTROY, ASKED_PATHS)))
+        elif not run.files.tracks_writes and not (verdicts or is_allowed):
+            verdicts += [Ask(f"checkpoints hold no copy of {it}", (DESTROY,)) for it in _named(effect, run.files.root)]
+        return [*verdicts, Permit((DESTROY,))] if is_allowed else verdicts
 
 
 def _matches(text: str, globs: Sequence[str]) -> bool:
     return any(fnmatchcase(text, " ".join(pattern.split())) for pattern in globs)
+
+
+def _stopped_before(run: Run, effect: Effect) -> str:
+    """Why the sandbox stopped this same command in the reply before, if it did."""
+    latest = next((message for message in reversed(run.history.messages) if isinstance(message, Results)), None)
+    same = (
+        [result for call, result in latest.answers if run.effect_of(call).command == effect.command] if latest else []
+    )
+    return same[-1].needs_approval if same else ""
+
+
+def _named(effect: Effect, root: Path) -> list[str]:
+    """With no tracker to stop it in time: a large file or git's own, that a command names and may well change."""
+    line = parse(effect.command)
+    names = [name for name, _, _ in written_files(effect.command)]
+    for command in (command for command in line.commands if command.program not in _ONLY_READING):
+        sweeps = command.program == "find" and not {"-delete", "-exec", "-execdir"}.isdisjoint(command.words)
+        words = [word.rpartition("=")[2] for word in command.words[1:]] if command.program != "find" or sweeps else []
+        for name in (os.path.join(folder, word) for word in words for folder in command.folders if word):
+            names += [name] if sweeps or ".git" in PurePath(name).parts or not os.path.isdir(root / name) else []
+    paths = [root / name for pattern in names if "\0" not in pattern for name in glob.glob(pattern, root_dir=root)]
+    inner = (Path(os.path.normpath(path)) for path in paths)
+    found = (it if ".git" in it.parts else _without_a_copy(it) for it in inner if it.is_relative_to(root))
+    return [os.path.relpath(path, root) for path in found if path][:1]
 
 
 def _destroyed(command: Command, root: Path) -> str | None:

@@ -23,9 +23,17 @@ class Fail:
 
 @dataclass(frozen=True)
 class Ask:
-    """Let a person decide. `reason` completes "This needs approval, because"."""
+    """Let a person decide. `reason` completes "This needs approval, because". A yes gives the call the `permits`."""
 
     reason: str
+    permits: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Permit:
+    """Let the call do something that the sandbox would otherwise stop."""
+
+    permits: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,7 @@ class Halt:
     reason: str
 
 
-Verdict = Fail | Ask | Rewrite | Comment | Halt
+Verdict = Fail | Ask | Permit | Rewrite | Comment | Halt
 
 
 class Check:

@@ -7,10 +7,12 @@ function that finds its hits, and a row of `KINDS`. This module is light, since 
 import math
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from difflib import SequenceMatcher
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -26,11 +28,11 @@ from sprag.util.text import short_hash
 SECONDS = 2.0
 _LONGEST_PATTERN = 2000
 _MOST_REPEATS = 100_000
-_MOST_LOOKUPS = 500
 _UNSET: tuple[Any, ...] = (None, "", [], ())
+Finder = Callable[[str], list[str]]
+_REST_OF_NAME = re.compile(r"[\w.]*")
 _WORD = re.compile(r"\w+")
 _COMMENT = re.compile(r"\s*(#(?![a-z!\[])|//|/\*|\* |-- |<!--)")
-_RESTORING = re.compile(r"git (checkout|restore|switch|stash|merge|revert|reset|cherry-pick|pull|rebase|show)\b")
 
 
 @dataclass(frozen=True)
@@ -100,13 +102,12 @@ class Guard:
         """Whether the call was of the kind that could have been this mistake."""
         if self.looks_at == "command":
             return bool(effect.command)
-        return any(self.looks_at == "paths" or (self.covers(file.path) and file.after) for file in effect.files)
+        if self.looks_at == "paths":
+            return bool(effect.files or (effect.paths and (effect.edit or effect.result)))
+        return any(self.covers(file.path) and file.after for file in effect.files)
 
-    def hits(self, effect: Effect, was_there: Callable[[str, str], bool] | None = None) -> list[Hit]:
-        """Why the guard fires, if it does. One that breaks or runs out of time fires too.
-
-        `was_there(path, line)` says whether a file had a line before the run. Such lines may be put back by git.
-        """
+    def hits(self, effect: Effect) -> list[Hit]:
+        """Why the guard fires, if it does. One that breaks or runs out of time fires too."""
         covered = replace(effect, files=[file for file in effect.files if self.covers(file.path)])
         try:
             hits = list(KINDS[self.kind].hits(self._value, covered))
@@ -115,9 +116,6 @@ class Guard:
             return [Hit(f"The guard broke: {problem}", broke=True)]
         except Exception as error:
             return [Hit(f"The guard broke with {type(error).__name__}: {error}. The user must mend it.", broke=True)]
-        if hits and was_there and any(_RESTORING.match(command.plain) for command in parse(effect.command).commands):
-            old = [hit for hit in hits[:_MOST_LOOKUPS] if hit.path and hit.line and was_there(hit.path, hit.line)]
-            return [hit for hit in hits if hit not in old]
         return hits
 
     def explain(self, hits: Sequence[Hit]) -> str:
@@ -172,31 +170,32 @@ class Pattern:
         if self._compiled.search("") and self._compiled.search("\0"):
             raise ValueError(f"{text!r} matches everything")
 
-    def counter(self, effect: Effect) -> Callable[[str], int]:
-        """A function that counts the matches in a text, and raises `TimeoutError` once the effect's time is up."""
+    def finder(self, effect: Effect) -> Finder:
+        """A function that lists the matches in a text, each with the name that it is part of. It can time out."""
         # A second more for each megabyte, so that a large honest change can't run the guard out of time.
         size = sum(len(file.after or "") + len(file.before or "") for file in effect.files)
         deadline = time.monotonic() + SECONDS + size / 1_000_000
 
-        def count(text: str) -> int:
+        def find(text: str) -> list[str]:
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError
-            return len(self._compiled.findall(text, timeout=left))
+            matches = self._compiled.finditer(text, timeout=left)
+            return [found[0] + _REST_OF_NAME.findall(text, found.end(), found.end() + 100)[0] for found in matches]
 
-        return count
+        return find
 
 
 def _new_lines(pattern: Pattern, effect: Effect) -> Iterator[Hit]:
-    for path, line in added_lines(effect.files, pattern.counter(effect)):
+    for path, line in added_lines(effect.files, pattern.finder(effect)):
         yield Hit(f"{path}: {line.strip()[:300]}", path, line)
 
 
 def _matching_command(pattern: Pattern, effect: Effect) -> list[Hit]:
     if not effect.command:
         return []
-    count = pattern.counter(effect)
+    find = pattern.finder(effect)
     lines = [*(command.plain for command in parse(effect.command).commands), effect.command]
-    return [Hit(line[:300]) for line in lines if count(line)][:1]
+    return [Hit(line[:300]) for line in lines if find(line)][:1]
 
 
 def _changed_files(globs: GitIgnoreSpec, effect: Effect) -> list[Hit]:
@@ -230,27 +229,44 @@ KINDS = {
 }
 
 
-def added_lines(files: Sequence[FileEffect], count: Callable[[str], int]) -> Iterator[tuple[str, str]]:
-    """Each new line in which `count` finds something, with its file. One that moved or was reformatted isn't new."""
-    removed: list[str] = []
+def added_lines(files: Sequence[FileEffect], find: Finder) -> Iterator[tuple[str, str]]:
+    """Each new line with a match, and its file. An old one that was moved, reformatted or edited isn't new."""
+    removed: list[tuple[str, str]] = []
     added: list[tuple[str, str]] = []
     for file in files:
         before, after = (file.before or "").splitlines(), (file.after or "").splitlines()
-        removed += only_in(before, after)
-        added += [(file.path, line) for line in only_in(after, before) if count(line)]
+        removed += [(file.path, line) for line in only_in(before, after)]
+        added += [(file.path, line) for line in only_in(after, before) if find(line)]
     if not added:
         return
-    moved = Counter(line.strip() for line in removed)
-    code = [line for line in removed if not _COMMENT.match(line)]
+    moved = Counter(line.strip() for _, line in removed)
+    code = [(path, line, find(line)) for path, line in removed if not _COMMENT.match(line)]
     # A formatter splits, joins and sorts, but brings in no new word, and leaves no more matches than there were.
-    words, spare = {word for line in code for word in _WORD.findall(line)}, sum(map(count, code))
+    words = {word for _, line, _ in code for word in _WORD.findall(line)}
+    spare = sum(len(matches) for _, _, matches in code)
+    old: dict[str, deque[tuple[str, list[str]]]] = defaultdict(deque)
+    for path, line, matches in (item for item in code if item[2]):
+        old[path].append((line, matches))
     for path, line in sorted(added, key=lambda item: not moved[item[1].strip()]):
+        matches = find(line)
         if _COMMENT.match(line) and moved[line.strip()]:
             moved[line.strip()] -= 1
-        elif spare >= count(line) and words.issuperset(_WORD.findall(line)):
-            spare -= count(line)
+        elif spare >= len(matches) and (
+            words.issuperset(_WORD.findall(line)) or _take_original(line, matches, old[path])
+        ):
+            spare -= len(matches)
         else:
             yield path, line
+
+
+def _take_original(line: str, matches: list[str], old: deque[tuple[str, list[str]]]) -> bool:
+    """Find the old line that this one is an edit of, and remove it. Lines come in order, so it is near the front."""
+    for candidate in islice(old, 50):
+        likeness = SequenceMatcher(None, candidate[0].strip()[:500], line.strip()[:500], autojunk=False).ratio()
+        if len(matches) <= len(candidate[1]) and likeness >= (0.5 if set(matches) <= set(candidate[1]) else 0.85):
+            old.remove(candidate)
+            return True
+    return False
 
 
 def only_in(lines: Sequence[str], others: Sequence[str]) -> list[str]:

@@ -15,7 +15,6 @@ from sprag.core.effects import Effect
 from sprag.core.events import GuardFired, GuardPassed
 from sprag.core.run import Run
 from sprag.workspace.checkpoints import store_of
-from sprag.workspace.undo import Origins
 
 
 @dataclass(frozen=True)
@@ -46,27 +45,32 @@ class GuardCheck(Check):
     def prepare(self, run: Run) -> None:
         if self._hook:
             self._hook.prepare(run)
+        elif run.workspace:
+            # A guard that names a dependency or build folder must see into it.
+            globs = self.guard.protects or self.guard.files or ()
+            names = {
+                part
+                for glob in ([globs] if isinstance(globs, str) else globs)
+                if glob[:1] != "!"
+                for part in glob.split("/")
+            }
+            store_of(run).enter_also(names)
 
     def reads(self, run: Run, path: str) -> bool:
         if self._hook or self.guard.looks_at == "command":
             return False
-        return self.watched or self.guard.covers(os.path.normpath(f"{prefix_of(run, self.folder)}/{path}"))
+        return self.guard.covers(os.path.normpath(f"{prefix_of(run, self.folder)}/{path}"))
 
     async def judge(self, run: Run, point: Point, effect: Effect) -> list[Verdict]:
         if self._hook:
             return await self._judge_by_command(self._hook, run, effect)
         after = point != "before_tool"
-        if after and (effect.edit or not effect.files):
+        if after and effect.edit:
             return []
 
         prefix = prefix_of(run, self.folder)
-
-        def was_there(path: str, line: str) -> bool:
-            store = store_of(run)
-            return origins.had_line(store.objects, store.repository, store.root, os.path.relpath(path, prefix), line)
-
-        origins, effect = run.top.view(Origins), rebased(effect, prefix)
-        hits = await asyncio.to_thread(self.guard.hits, effect, was_there)
+        effect = rebased(effect, prefix)
+        hits = await asyncio.to_thread(self.guard.hits, effect) if effect.files or not after else []
         if not hits:
             return self._passed(run) if self.guard.had_its_chance(effect) else []
         paths = {os.path.relpath(hit.path, prefix) for hit in hits if hit.path}
@@ -86,7 +90,7 @@ class GuardCheck(Check):
         return [] if self.watched else [failure]
 
     def _passed(self, run: Run) -> list[Verdict]:
-        if self.watched:
+        if all(event.rule != self.guard.id for event in run.top.events(GuardPassed)):
             run.top.record(GuardPassed(rule=self.guard.id))
         return []
 

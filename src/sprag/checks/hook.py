@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import shlex
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import asynccontextmanager
@@ -26,6 +27,7 @@ from sprag.errors import RunError, UsageError
 from sprag.shell.files import scripts
 from sprag.util.paths import is_dependency, matcher
 from sprag.util.text import clip
+from sprag.workspace.commits import git_before
 
 Outcome = Literal["passed", "failed", "broke"]
 
@@ -42,7 +44,10 @@ _CRASH_SITE = re.compile(r"""(?:^  File|can't open file|Cannot find module) ["']
 
 @dataclass(frozen=True)
 class HookEvent:
-    """What a hook is given; a command gets it as JSON on stdin. `files` are relative to where the hook runs."""
+    """What a hook is given; a command gets it as JSON on stdin. `files` are relative to where the hook runs.
+
+    At a commit, `git` is a program that shows the commit as staged and not yet made. A command has it on its PATH.
+    """
 
     on: HookPoint
     run: str
@@ -51,6 +56,7 @@ class HookEvent:
     result: str | None = None
     files: Sequence[str] = ()
     answer: str | None = None
+    git: str = "git"
 
 
 @dataclass(frozen=True)
@@ -130,6 +136,8 @@ class Hook(Check):
             event = replace(event, result=run.mask(event.result))
         began = time.monotonic()
         try:
+            if effect.commits:
+                event = replace(event, git=f"{await git_before(effect.commits, run.files)}/git")
             outcome, output = await (self._call(event) if callable(self.run) else self._start(run, event, effect.call))
         except RunError:
             raise
@@ -157,8 +165,9 @@ class Hook(Check):
         if event.on == "after_edit" and event.files and not present and "$@" in self.run:
             return Output(self.ok[0], "")
         stdin = json.dumps(asdict(event))
+        path = f"PATH={shlex.quote(folder_of_git)}:$PATH; " if (folder_of_git := os.path.dirname(event.git)) else ""
         return await workspace.run(
-            self.run, timeout=self.timeout, args=present, stdin=stdin, folder=folder, read_only=read_only
+            path + self.run, timeout=self.timeout, args=present, stdin=stdin, folder=folder, read_only=read_only
         )
 
     def outcome(self, output: Output) -> tuple[Outcome, str]:

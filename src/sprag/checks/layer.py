@@ -3,35 +3,45 @@
 import asyncio
 import os
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from sprag.checks.check import Ask, Check, Comment, Fail, Halt, Point, Rewrite, Verdict
+from sprag.checks.aftermath import Aftermath
+from sprag.checks.check import Ask, Check, Comment, Fail, Halt, Permit, Point, Rewrite, Verdict
 from sprag.checks.foresight import foreseen, reader
 from sprag.checks.people import DENIED, ask, with_answer
-from sprag.core.effects import Change, Effect
+from sprag.core.effects import Change, Effect, FileEffect, merged, of_command, of_edit
 from sprag.core.layer import Layer, NextRun, NextTool
 from sprag.core.messages import Call, ToolResult
 from sprag.core.run import Run, Setup
 from sprag.errors import RunStopped, ToolError
 from sprag.shell.line import parse
 from sprag.util.text import clip, some
-from sprag.workspace.checkpoints import changes_by, checkpoint, store_of
-from sprag.workspace.commits import Branches, take_out_of_git
+from sprag.workspace.authorship import Authorship
+from sprag.workspace.boundary import DESTROY, IF_APPROVED
+from sprag.workspace.checkpoints import checkpoint, recorded_for, store_of
+from sprag.workspace.commits import new_commits
 from sprag.workspace.diffs import texts_of
-from sprag.workspace.undo import Origins, revert
+from sprag.workspace.git_state import GitWrites
+from sprag.workspace.objects import Objects
+from sprag.workspace.provenance import objects_in
+from sprag.workspace.undo import apply_recorded
 
 BLOCKED = "The call did not run. {reports}"
 NOT_FINISHED = "You have not finished. {reports}\nFix the cause, then give your answer again."
 LOST = "No copy exists of {paths}, so this change can't be undone. Tell the user."
-REVERTED = "So this call's changes to these files were taken back: {paths}"
-UNCOMMITTED = "The commit that held them was taken back too, and its other changes are still staged."
+HOOK_CHANGED = "A hook then changed {paths}. Read that again before you edit it."
+NOT_FROM_GIT = "These files are read-only to you, except as an existing commit or stash has them: {paths}."
+COMMIT_STAYS = (
+    "The commit {commit} fails a check. It stays, since it may not be yours alone, so fix it in a new one. {reports}"
+)
 COMMIT_REFUSED = "The commit was taken back, and its changes are not lost (it was {commit}). {reports}"
 PUSH_APART = "Commits are checked before they leave, so commit and push in separate calls."
 _AFTER: tuple[Point, ...] = ("after_tool", "after_edit")
-_KINDS = ("claude_hooks", "hooks", "guards", "approvals")
+_RECORDED: tuple[Point, ...] = (*_AFTER, "before_commit")
+_KINDS = ("claude_permissions", "claude_hooks", "hooks", "guards", "approvals")
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class Checks(Layer):
             check.prepare(run)
         for call in run.history.unanswered:
             if call.id in run.history.round.started:
-                await _judge_interrupted(run, call)
+                await _judge_interrupted(run, call, commits_too=True)
         await judge(run, "start", Effect())
 
         refusals = 0
@@ -89,8 +99,7 @@ class Checks(Layer):
                 effect = _before(run, call)
         if not _reports(verdicts):
             verdicts += await judge(run, "before_tool", effect)
-        checks_commits = _can_write(run, call) and bool(_checks(run, "before_commit"))
-        if checks_commits and _commits_and_pushes(effect.command):
+        if _checks(run, "before_commit") and _commits_and_pushes(effect.command):
             verdicts.append(Fail(PUSH_APART))
         if reports := _reports(verdicts):
             return ToolResult(BLOCKED.format(reports=reports), is_error=True)
@@ -100,20 +109,9 @@ class Checks(Layer):
             answer = await ask(run, call, "approval", ", and ".join(dict.fromkeys(reasons)))
             if not answer.approved:
                 return with_answer(ToolResult(DENIED, is_error=True, denied=True), answer)
-            call = replace(call, approved=True)
+        call = replace(call, approved=answer is not None, permits=_permits(run, verdicts))
 
-        branches, began = Branches(run) if checks_commits else None, time.time()
-        result = await _run_recorded(run, call, effect, next)
-        changes = changes_by(run, call)
-        effect = replace(_after(run, effect, changes, result), seconds=time.time() - began)
-        verdicts = [verdict for verdict in verdicts if isinstance(verdict, Comment)]
-        if branches:
-            verdicts += await _judge_commits(run, effect, branches)
-        verdicts += await judge(run, "after_tool", effect)
-        if result.changed:
-            verdicts += await judge(run, "after_edit", effect)
-
-        result = await _revert(run, call, changes, began, verdicts, _with_verdicts(result, verdicts))
+        result = await _run_and_judge(run, call, effect, next, [it for it in verdicts if isinstance(it, Comment)])
         return with_answer(result, answer) if answer else result
 
 
@@ -127,9 +125,9 @@ async def judge(run: Run, point: Point, effect: Effect) -> list[Verdict]:
     return verdicts
 
 
-def recorded(run: Run, call: Call | None, cause: str) -> AbstractAsyncContextManager[None]:
+def recorded(run: Run, call: Call | None, cause: str) -> AbstractAsyncContextManager[Authorship | None]:
     """A checkpoint around a block that may write, if the run keeps them or some check needs one."""
-    wanted = any(layer.checkpoints for layer in _layers(run)) or any(_checks(run, point) for point in _AFTER)
+    wanted = any(layer.checkpoints for layer in _layers(run)) or any(_checks(run, point) for point in _RECORDED)
     return checkpoint(run, call, cause) if wanted else nullcontext()
 
 
@@ -160,6 +158,11 @@ def _can_write(run: Run, call: Call) -> bool:
     return bool(run.workspace and tool and not (run.read_only or run.is_read_only(call) or tool.resumable))
 
 
+def _is_tracked(run: Run, call: Call) -> bool:
+    """Whether the tool writes only through the workspace, as the built-in ones do."""
+    return run.setup.tools[call.name].describe in (of_command, of_edit)
+
+
 def _commits_and_pushes(line: str) -> bool:
     return {"git commit", "git push"} <= {" ".join(command.plain.split()[:2]) for command in parse(line).commands}
 
@@ -177,18 +180,72 @@ def _before(run: Run, call: Call) -> Effect:
     effect = replace(effect, paths=[os.path.relpath(os.path.realpath(root / path), root)])
     with suppress(ToolError):
         if effect.edit and _is_read(run, "before_tool", effect.paths[0]):
-            run.workspace.locate(path, write=True, approved=True)
+            run.workspace.locate(path, write=True, call=IF_APPROVED)
             return foreseen(effect, root, reader(root))
     return effect
 
 
-def _after(run: Run, effect: Effect, changes: Sequence[Change], result: ToolResult | None) -> Effect:
-    """The call's effect with what it really changed."""
-    paths = result.changed if result else [change.path for change in changes if not change.of_a_folder]
-    effect = replace(effect, result=result, paths=paths or effect.paths)
-    if effect.edit or not (wanted := [change for change in changes if _is_read(run, "after_edit", change.path)]):
+def _permits(run: Run, verdicts: Sequence[Verdict]) -> tuple[str, ...]:
+    given = [permit for verdict in verdicts if isinstance(verdict, Ask | Permit) for permit in verdict.permits]
+    nobody_asks = not any(check.kind == "approvals" for check in _checks(run))
+    return tuple(dict.fromkeys([*given, *([DESTROY] if nobody_asks else [])]))
+
+
+def _after(effect: Effect, done: Aftermath, result: ToolResult | None) -> Effect:
+    """The call's effect with what it really changed. Texts are read only for the checks that want them."""
+    run, brought = done.run, {change.path for change in done.changes} - {change.path for change in done.work}
+    paths = result.changed if result else [change.path for change in done.work if not change.of_a_folder]
+    effect = replace(effect, result=result, paths=[path for path in paths if path not in brought])
+    if effect.edit or not (done.events and _checks(run, "after_edit")):
         return effect
-    return replace(effect, files=list(texts_of(wanted, store_of(run).objects)))
+
+    def texts(changes: Sequence[Change], objects: Objects) -> Iterator[FileEffect]:
+        return texts_of([change for change in changes if _is_read(run, "after_edit", change.path)], objects)
+
+    files = list(texts(done.work, store_of(run).objects))
+    if done.only_committed:
+        files += texts(done.only_committed, objects_in(done.commits[0].repository))
+    return replace(effect, files=files)
+
+
+async def _run_and_judge(run: Run, call: Call, effect: Effect, next: NextTool, said: Sequence[Verdict]) -> ToolResult:
+    began, unseen = time.time(), _watch_for_commits(run, call)
+    result = await _run_recorded(run, call, effect, next)
+    if not (said or _needs_judging(run, call)):
+        return result
+    done, named = Aftermath.of(run, call), effect.paths
+    effect = replace(_after(effect, done, result), seconds=time.time() - began)
+    verdicts = [*said, *_judge_protected(effect, done), *await _judge_commits(effect, done, unseen)]
+    verdicts += await judge(run, "after_tool", replace(effect, paths=effect.paths or named))
+    if effect.paths or effect.files:
+        verdicts += await judge(run, "after_edit", effect)
+
+    result = await _revert(Aftermath.of(run, call), verdicts, _with_verdicts(result, verdicts))
+    events = recorded_for(run, call)
+    by_hooks = {it.name for event in events if event.cause == "hook" for it in event.changes if not it.of_a_folder}
+    if paths := [it.path for it in merged(it for event in events for it in event.changes) if it.name in by_hooks]:
+        result = result.adding(HOOK_CHANGED.format(paths=some(paths)))
+    return result
+
+
+def _needs_judging(run: Run, call: Call) -> bool:
+    """Whether a check looks at calls that have run, or else a hook or git has been at work."""
+    if any(_checks(run, point) for point in _RECORDED):
+        return True
+    events = recorded_for(run, call) if _can_write(run, call) else []
+    names = [change.name for event in events for change in event.changes]
+    return any(it.git or it.cause == "hook" for it in events) or bool(
+        names and store_of(run).boundary.only_for_git(names)
+    )
+
+
+def _watch_for_commits(run: Run, call: Call) -> GitWrites | None:
+    """Nothing tracks a tool that runs outside the sandbox, so its commits are found by looking before and after."""
+    if _is_tracked(run, call) or not (_can_write(run, call) and _checks(run, "before_commit")):
+        return None
+    watch = GitWrites(store_of(run).repository.root)
+    watch.begin_all([])
+    return watch
 
 
 async def _run_recorded(run: Run, call: Call, effect: Effect, next: NextTool) -> ToolResult:
@@ -197,14 +254,16 @@ async def _run_recorded(run: Run, call: Call, effect: Effect, next: NextTool) ->
     if effect.edit:
         store_of(run).pin(path for path in effect.paths if not path.startswith("../"))
     try:
-        async with recorded(run, call, call.name):
+        async with recorded(run, call, call.name) as authorship:
+            if authorship and not _is_tracked(run, call):
+                authorship.lose_track()
             result = await next(run, call)
     except asyncio.CancelledError:
-        await _judge_interrupted(run, call)
+        await _judge_interrupted(run, call, commits_too=False)
         raise
 
-    changes = changes_by(run, call)
-    if lost := [change.path for change in changes if change.before and change.before.skipped]:
+    changes = merged(change for event in recorded_for(run, call) if event.cause != "hook" for change in event.changes)
+    if lost := [change.path for change in changes if change.is_lost]:
         result = result.adding(LOST.format(paths=some(lost)))
     files = [change for change in changes if not change.of_a_folder]
     if files and effect.command:
@@ -231,30 +290,45 @@ async def _judge_answer(run: Run, effect: Effect) -> list[tuple[Check, Fail]]:
         if point in check.points:
             _halt_if_asked(verdicts := await check.judge(run, point, effect))
             failures += [(check, verdict) for verdict in verdicts if isinstance(verdict, Fail)]
+    run.checked = not failures and any(check not in inherited for check in _checks(run, "before_stop"))
     return failures
 
 
-async def _judge_commits(run: Run, effect: Effect, branches: Branches) -> list[Verdict]:
-    verdicts: list[Verdict] = []
-    for commits in list(branches.new_commits()):
-        # While the hooks run, the branch is as it was and the changes are staged: the moment before the commit.
-        commits.move_ref(commits.base)
-        if reports := _reports(await judge(run, "before_commit", replace(effect, paths=commits.paths, result=None))):
-            commits.delete_tags()
-            verdicts.append(Fail(COMMIT_REFUSED.format(commit=commits.tip[:12], reports=reports)))
-        else:
-            commits.move_ref(commits.tip)
+def _judge_protected(effect: Effect, done: Aftermath) -> list[Verdict]:
+    """The sandbox lets git write protected files. Whatever it wrote there must have been in the repository before."""
+    if not (effect.command and done.events):
+        return []
+    was_lent = not done.guessed or any(command.brings_files for command in parse(effect.command).commands)
+    changes = [change for change in (*(done.work if was_lent else ()), *done.only_committed) if not change.of_a_folder]
+    paths = store_of(done.run).boundary.only_for_git([change.path for change in changes]) if changes else []
+    return [Fail(NOT_FROM_GIT.format(paths=some(paths)), revert=True, paths=paths)] if paths else []
+
+
+async def _judge_commits(effect: Effect, done: Aftermath, unseen: GitWrites | None = None) -> list[Verdict]:
+    run, verdicts = done.run, list[Verdict]()
+    if not _checks(run, "before_commit"):
+        return []
+    others = new_commits(store_of(run).repository.root, run.files.root, unseen.end(any_name=True)) if unseen else []
+    for commits in (*done.commits, *others):
+        at_the_commit = replace(effect, paths=commits.paths, result=None, commits=commits.as_a_whole)
+        if reports := _reports(await judge(run, "before_commit", at_the_commit)):
+            dropping = commits.taking_back(done.git) if commits in done.commits and commits.is_still_on_top else []
+            if dropping:
+                await apply_recorded(run, done.call, [], dropping, "rollback")
+            text = COMMIT_REFUSED if dropping else COMMIT_STAYS
+            verdicts.append(Fail(text.format(commit=str(commits.change.after)[:12], reports=reports)))
     return verdicts
 
 
-async def _judge_interrupted(run: Run, call: Call) -> None:
-    """Judge what a call changed before it was cancelled or its process died."""
-    if not (run.workspace and (changes := changes_by(run, call))):
+async def _judge_interrupted(run: Run, call: Call, *, commits_too: bool) -> None:
+    """Judge what a call changed before it was cancelled or its process died. Commit hooks wait for the resumption."""
+    if not (run.workspace and (done := Aftermath.of(run, call)).events):
         return
-    verdicts = await judge(run, "after_interruption", _after(run, run.effect_of(call), changes, None))
+    effect = _after(run.effect_of(call), done, None)
+    verdicts = [*_judge_protected(effect, done), *(await _judge_commits(effect, done) if commits_too else [])]
+    verdicts += await judge(run, "after_interruption", effect)
     if reports := _reports(verdicts):
-        began = run.top.view(Origins).last_call
-        run.tell((await _revert(run, call, changes, began, verdicts, ToolResult(reports))).text, source="guards")
+        run.tell((await _revert(Aftermath.of(run, call), verdicts, ToolResult(reports))).text, source="guards")
 
 
 def _with_verdicts(result: ToolResult, verdicts: Sequence[Verdict]) -> ToolResult:
@@ -267,17 +341,12 @@ def _with_verdicts(result: ToolResult, verdicts: Sequence[Verdict]) -> ToolResul
     return result.adding("\n".join(said), is_error=bool(_reports(verdicts))) if said else result
 
 
-async def _revert(
-    run: Run, call: Call, changes: Sequence[Change], began: float, verdicts: Sequence[Verdict], result: ToolResult
-) -> ToolResult:
-    """Take back, in one go, all that the failures ask for. `changes` are the call's own, before any hook's."""
+async def _revert(done: Aftermath, verdicts: Sequence[Verdict], result: ToolResult) -> ToolResult:
+    """Take back, in one go, all that the failures ask for."""
     failures = [verdict for verdict in verdicts if isinstance(verdict, Fail) and verdict.revert]
-    if not (failures and changes):
+    if not (failures and (done.work or done.only_committed)):
         return result
     everything = any(failure.paths is None for failure in failures)
-    reverted = await revert(run, call, None if everything else {path for it in failures for path in it.paths or ()})
-    paths = {change.path for change in reverted}
-    result = result.adding(REVERTED.format(paths=some(sorted(paths)) or "none"), gap="\n")
-    if await take_out_of_git(run, [change for change in changes if change.path in paths], began):
-        result = result.adding(UNCOMMITTED, gap="\n")
-    return replace(result, changed=tuple(path for path in result.changed if path not in paths))
+    paths, notes = await done.revert(None if everything else {path for it in failures for path in it.paths or ()})
+    kept = tuple(path for path in result.changed if path not in paths)
+    return replace(result.adding("\n".join(notes), gap="\n"), changed=kept, seen=None)

@@ -15,7 +15,7 @@ from sprag.cli.learn import learn_from
 from sprag.cli.live import LiveProgress
 from sprag.cli.progress import closing_line
 from sprag.cli.prompts import ask_in_place, message_prompt
-from sprag.cli.runs import report
+from sprag.cli.runs import report, review
 from sprag.cli.terminal import can_prompt, complain, one_line, say, show_diff
 from sprag.core.runner import checked_id
 from sprag.errors import SpragError, UsageError
@@ -103,7 +103,8 @@ class Conversation:
 
     def do_undo(self, _: str) -> None:
         """Take back the changes made for your last message that led to any."""
-        report(self.runner.run(self.session.undo(to_step=self.session.last_changing_turn())), "/redo takes this back.")
+        undoing = self.session.undo(to_step=self.session.last_changing_turn(), review=review)
+        report(self.runner.run(undoing), "/redo takes this back.")
 
     def do_redo(self, _: str) -> None:
         """Take back the last undo."""

@@ -13,6 +13,7 @@ from sprag.core.history import Summary
 from sprag.core.messages import Model
 from sprag.core.protocols import Journal
 from sprag.errors import UsageError
+from sprag.layers.budget import MAX_COST
 from sprag.project import Options, Project
 from sprag.project.loading import connect
 from sprag.ratchet.ablate import STEPS, TRIES_TO_REPRODUCE, Ablator
@@ -106,7 +107,7 @@ def show_backtest(found: Backtest, *, most: int | None = None, err: bool = False
 
 
 def _reproduce(journal: Journal, project: Project, id: str, *, err: bool) -> None:
-    runner = TrialRunner(trial_journal(), CostLimit(project.settings.limits.max_cost))
+    runner = TrialRunner(trial_journal(), CostLimit(project.settings.limits.max_cost or MAX_COST))
     ablator = Ablator(project, journal, runner, show=partial(say, err=True, dim=True))
     why_not = asyncio.run(ablator.reproduce(find_rule(project, id), load_cases(project)[id]))
     say(f"The mistake was not reproduced. {why_not}" if why_not else "The mistake was reproduced.", err=err)

@@ -25,7 +25,8 @@ def dollars(cost: float | None) -> str:
 def closing_line(run: Summary) -> str:
     cached = f", {run.usage.cache_read_tokens:,} cached" if run.usage.cache_read_tokens else ""
     tokens = f"{run.usage.total_tokens:,} tokens ({run.usage.output_tokens:,} out{cached})"
-    return f"{run.status} · {counted(run.steps, 'step')} · {tokens} · {dollars(run.cost)} · run {run.id}"
+    facts = f"{counted(run.steps, 'step')} · {tokens} · {dollars(run.cost)} · run {run.id}"
+    return f"{run.status} · {'unchecked · ' * run.unchecked}{facts}"
 
 
 def describe(call: Call) -> str:

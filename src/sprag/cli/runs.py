@@ -2,12 +2,14 @@
 
 import shutil
 import sys
+from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
 
 from sprag.cli import options
-from sprag.cli.terminal import confirm, one_line, print_json, say, show_diff
+from sprag.cli.terminal import can_prompt, confirm, one_line, print_json, say, show_diff
 
 if TYPE_CHECKING:
     from sprag.session import Session
@@ -96,23 +98,34 @@ def diff(run_name: str, since: int, as_json: bool) -> None:
     metavar="STEP",
     help="Keep the changes up to and including this step.",
 )
-@click.option("--keep", multiple=True, metavar="PATH", help="Leave this file or folder as it is.")
+@click.option(
+    "--keep", multiple=True, metavar="PATH", help="Leave this file or folder as it is; .git keeps the commits."
+)
+@click.option("--yes", is_flag=True, help="Don't ask about files that someone else may have changed.")
 @click.option("--redo", is_flag=True, help="Take back the last undo.")
 @options.as_json
-def undo(run_name: str, step: int, keep: tuple[str, ...], redo: bool, as_json: bool) -> None:
-    """Take back a run's changes to files. Your own changes, and commits, stay."""
+def undo(run_name: str, step: int, keep: tuple[str, ...], yes: bool, redo: bool, as_json: bool) -> None:
+    """Take back a run's changes to files, its unpushed commits and its branch switch. Your own work stays."""
     import asyncio
 
     if redo and (step or keep):
         raise click.UsageError("--redo takes no --to or --keep.")
     session = _session(run_name)
-    outcome = asyncio.run(session.redo() if redo else session.undo(to_step=step, keep=keep))
+    outcome = asyncio.run(
+        session.redo() if redo else session.undo(to_step=step, keep=keep, review=partial(review, yes=yes))
+    )
     if as_json:
         print_json(outcome)
     elif redo:
         report(outcome, "", "redid")
     else:
         report(outcome, f"To take this back: sprag undo {session.id} --redo")
+
+
+def review(paths: Sequence[str], *, yes: bool = False) -> None:
+    say("These changed while the agent was at work, and it isn't known who changed them:", err=True, fg="yellow")
+    say("\n".join(f"  {path}" for path in paths), err=True)
+    confirm("Undo them?", yes=yes or not can_prompt())
 
 
 def _session(run_name: str) -> "Session":
@@ -128,8 +141,12 @@ def report(outcome: "Outcome", hint: str, verb: str = "undid") -> None:
         say(f"{verb} {path}")
     for path in outcome.left:
         say(f"left as it is, since checkpoints can't put it back: {path}", fg="yellow")
-    if hint or not outcome.restored:
-        say(hint if outcome.restored else "There is nothing to undo.", dim=True)
+    for line in outcome.git:
+        say(f"git: {line}")
+    if not (outcome.restored or outcome.git):
+        say("There is nothing to undo.", dim=True)
+    elif hint:
+        say(hint, dim=True)
 
 
 @click.command()

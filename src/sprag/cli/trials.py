@@ -29,7 +29,7 @@ def _progress(text: str) -> None:
 
 def _announce(estimates: list[float | None], trials: str, limit: "CostLimit") -> None:
     if None in estimates:
-        say(f"{trials}. The estimated cost is unknown, as is the price, so --max-cost can't stop them.", err=True)
+        say(f"{trials}. The estimated cost is unknown, as is the price, so no cost limit applies.", err=True)
     else:
         total = sum(filter(None, estimates))
         say(f"{trials}. Estimated cost: up to about ${total:.2f}. They stop at ${limit.dollars:g}.", err=True)
@@ -46,7 +46,7 @@ def _finish(limit: "CostLimit") -> None:
 @click.option("--rule", "ids", multiple=True, metavar="ID", help="Only this rule.")
 @options.model
 @click.option("--trials", type=_count, default=29, show_default=True, help="Valid trials in each arm.")
-@click.option("--steps", type=_count, default=4, show_default=True, help="Steps in a forked trial.")
+@click.option("--steps", type=_count, default=8, show_default=True, help="Steps in a forked trial.")
 @click.option("--from-start", is_flag=True, help="Run whole cases, not forks.")
 @click.option("--resume", is_flag=True, help="Count the trials of the last call with the same set-up.")
 @_max_cost
@@ -67,7 +67,8 @@ def ablate(
     project = options.find_project()
     if not (rules := [find_rule(project, id) for id in ids] or project.rules):
         raise UsageError("There are no rules to ablate. `sprag learn` makes one.")
-    live, limit = trial_model(project, model), CostLimit(max_cost or project.settings.limits.max_cost)
+    live = trial_model(project, model)
+    limit = CostLimit.of(project, max_cost, [live])
     jobs = jobs or (1 if live.name.startswith("ollama:") else 4)
     ablator = Ablator(
         project, options.the_journal(), TrialRunner(trial_journal(), limit), jobs=jobs, show=_progress, **how
@@ -138,7 +139,7 @@ def eval_(
     if without:
         load_agent(project, Options(without=without), model=arms[0].model)
         arms.append(Arm(arms[0].model, without, steps=max_steps))
-    limit, count = CostLimit(max_cost or project.settings.limits.max_cost), trials * len(cases)
+    limit, count = CostLimit.of(project, max_cost, [arm.model for arm in arms]), trials * len(cases)
     steps = min(max_steps or WHOLE_RUN_STEPS, WHOLE_RUN_STEPS)
     _announce([estimate(arm.model, count, steps) for arm in arms], f"{count * len(arms)} trials", limit)
     jobs = jobs or (1 if any(arm.model.name.startswith("ollama:") for arm in arms) else 4)
@@ -154,7 +155,7 @@ def eval_(
             judged = "a real difference" if difference["p"] < 0.025 else "this could be chance"
             say("The first passed {before}, the second {now}: {} (one-sided p = {p:.2g}).".format(judged, **difference))
     if not limit.reached and not all(report["trials"] for report in reports):
-        raise click.ClickException("No trial could be run to its end.")
+        raise click.ClickException("No trial could be run to its end and checked.")
     _finish(limit)
 
 

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from sprag.core.messages import Call, ToolResult
 
 
+LARGEST_HELD = 1_000_000_000
+
+
 @dataclass(frozen=True)
 class FileEffect:
     """A file's text before and after. None means that there was no such file."""
@@ -37,6 +40,7 @@ class Effect:
 
     `paths` are all that the call names or changed. `files` has the texts of those that some check reads.
     At a stop there is no call, but the model's `answer`, and a count of the `refusals` so far.
+    At a commit, `commits` says where the branch was before them, and where it is now.
     """
 
     tool: str = ""
@@ -49,17 +53,37 @@ class Effect:
     call: "Call | None" = None
     result: "ToolResult | None" = None
     seconds: float = 0.0
+    commits: "GitChange | None" = None
     answer: str | None = None
     refusals: int = 0
 
 
+def of_command(tool: str, input: dict[str, Any]) -> Effect:
+    """Describe a call of a tool that runs `command`. It takes any input, since a stored call may be invalid."""
+    command = input.get("command")
+    return Effect(tool, input, command=command if isinstance(command, str) else "", network=bool(input.get("network")))
+
+
+def of_edit(tool: str, input: dict[str, Any]) -> Effect:
+    """Describe a call of a tool that gives `path` its whole `content`, or puts `new` in place of `old`."""
+    path, new = input.get("path"), input.get("content", input.get("new"))
+    if not (isinstance(path, str) and isinstance(new, str)) or "\0" in path:
+        return Effect(tool, input)
+    old = None if "content" in input else str(input.get("old"))
+    return Effect(tool, input, edit=Edit(path, new, old, bool(input.get("replace_all"))))
+
+
 @dataclass(frozen=True)
 class Entry:
-    """A file, link or folder. `blob` names its content; what was too big to copy has a `skipped` stamp instead."""
+    """A file, link or folder. `blob` names its content; what checkpoints don't hold has a `skipped` note instead.
+
+    For a large file that note is "SIZE@MTIME", and `copy` names its content if it was copied just before a change.
+    """
 
     mode: int
     blob: str = ""
     skipped: str = ""
+    copy: str = field(default="", compare=False)
 
     @property
     def is_folder(self) -> bool:
@@ -69,12 +93,23 @@ class Entry:
     def is_file(self) -> bool:
         return stat.S_ISREG(self.mode) and bool(self.blob)
 
+    @property
+    def is_held(self) -> bool:
+        """Whether it can be brought back."""
+        return not self.skipped or bool(self.copy)
+
+    @property
+    def can_be_held(self) -> bool:
+        size, at, _ = self.skipped.partition("@")
+        return self.is_held or (bool(at) and int(size) <= LARGEST_HELD)
+
 
 @dataclass(frozen=True)
 class Change:
     """How one path in the workspace changed. If the path isn't valid Unicode, `raw` has its bytes in hex.
 
     `moved_in` marks a file that came from a folder that checkpoints leave out, so that undo can't put it back.
+    `by_git` marks what a checkout, merge or the like brought, which is not the agent's work.
     """
 
     path: str
@@ -82,6 +117,7 @@ class Change:
     after: Entry | None
     raw: str = ""
     moved_in: bool = False
+    by_git: bool = False
 
     @classmethod
     def of(cls, name: str, before: Entry | None, after: Entry | None) -> Self:
@@ -93,8 +129,16 @@ class Change:
         return os.fsdecode(bytes.fromhex(self.raw)) if self.raw else self.path
 
     @property
+    def is_lost(self) -> bool:
+        """Whether it destroyed something that can't be brought back. A change of mode alone destroys nothing."""
+        before, after = self.before, self.after
+        return before is not None and not before.is_held and not (after and after.skipped == before.skipped)
+
+    @property
     def reversible(self) -> bool:
-        return not self.moved_in and not any(entry and entry.skipped for entry in (self.before, self.after))
+        if self.before and self.after and self.before.skipped == self.after.skipped:
+            return True
+        return not (self.moved_in or self.is_lost) and (self.after is None or self.after.can_be_held)
 
     @property
     def of_a_folder(self) -> bool:
@@ -104,12 +148,38 @@ class Change:
         return replace(self, before=self.after, after=self.before)
 
 
+@dataclass(frozen=True)
+class GitChange:
+    """How a ref, HEAD, or an entry of the index ("index:PATH") changed. A value of None means that there was none.
+
+    `made` lists the commits that the agent made on the way, oldest first. With `by_git`, a merge or the like made them.
+    """
+
+    name: str
+    before: str | None
+    after: str | None
+    made: tuple[str, ...] = ()
+    by_git: bool = False
+
+    def reversed(self) -> "GitChange":
+        return GitChange(self.name, self.after, self.before)
+
+
 def merged(changes: Iterable[Change]) -> list[Change]:
     """The net effect of changes made one after another."""
     net: dict[str, Change] = {}
     for change in changes:
         first = net.get(change.name, change)
-        net[change.name] = replace(change, before=first.before, moved_in=first.moved_in or change.moved_in)
+        moved_in, by_git = first.moved_in or change.moved_in, first.by_git and change.by_git
+        net[change.name] = replace(change, before=first.before, moved_in=moved_in, by_git=by_git)
         if net[change.name].before == change.after:
             del net[change.name]
     return [change for _, change in sorted(net.items())]
+
+
+def own_work(changes: Iterable[Change]) -> list[Change]:
+    """The net effect of changes, counted for each path from the last thing that git brought there."""
+    own: dict[str, list[Change]] = {}
+    for change in changes:
+        own[change.name] = [] if change.by_git else [*own.get(change.name, ()), change]
+    return merged(change for chain in own.values() for change in chain)

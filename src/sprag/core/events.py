@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from sprag.core.effects import Change
+from sprag.core.effects import Change, GitChange
 from sprag.core.messages import Call, Message, Note, Reply, ToolResult, ToolSpec, Usage
 from sprag.errors import Status
 
@@ -65,10 +65,13 @@ class RunQueued(Event):
 
 
 class RunEnded(Event):
+    """If a completed run is `unchecked`, no stop check has passed its work: there is only the model's word."""
+
     type: Literal["run_ended"] = "run_ended"
     status: Status
     reason: str = ""
     output: Any = None
+    unchecked: bool = False
 
 
 class PrefixStarted(Event):
@@ -156,10 +159,12 @@ class CheckpointTaken(Event):
 
 
 class FilesChanged(Event):
-    """What has changed since the checkpoint before it."""
+    """What the agent changed since the checkpoint before it. If `guessed`, that may include others' changes."""
 
     type: Literal["files_changed"] = "files_changed"
     changes: tuple[Change, ...]
+    git: tuple[GitChange, ...] = ()
+    guessed: bool = False
     step: int
     call_key: Annotated[str | None, _CALL_KEY]
     cause: str
@@ -178,7 +183,7 @@ class GuardFired(Event):
 
 
 class GuardPassed(Event):
-    """A guard that only watches saw a call that could have been its mistake, and wasn't."""
+    """For the first time in the run, a guard saw a call that could have been its mistake, and wasn't."""
 
     type: Literal["guard_passed"] = "guard_passed"
     rule: str
@@ -239,6 +244,7 @@ class WorkspaceShipped(Event):
     manifest: str
     folder: str
     commit: str
+    branch: str | None = None
     left_out: tuple[str, ...]
 
 

@@ -116,6 +116,7 @@ class Summary:
     usage: Usage = field(default_factory=Usage)
     cost: float | None = 0.0
     started: datetime | None = None
+    unchecked: bool = False
 
     def after(self, event: events.Event) -> "Summary":
         match event:
@@ -128,11 +129,11 @@ class Summary:
             case events.PrefixStarted():
                 return replace(self, model=event.model)
             case events.RunResumed():
-                return replace(self, status="running", reason="")
+                return replace(self, status="running", reason="", unchecked=False)
             case events.RunQueued():
-                return replace(self, status="queued", reason="", queue=event.queue)
+                return replace(self, status="queued", reason="", unchecked=False, queue=event.queue)
             case events.WorkspaceBuilt():
                 return replace(self, workspace=event.workspace)
             case events.RunEnded():
-                return replace(self, status=event.status, reason=event.reason)
+                return replace(self, status=event.status, reason=event.reason, unchecked=event.unchecked)
         return self

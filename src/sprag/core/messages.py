@@ -36,13 +36,17 @@ class Usage:
 
 @dataclass(frozen=True)
 class Call:
-    """The model's request to run a tool. One with a `problem` never runs. Only a person can make one `approved`."""
+    """The model's request to run a tool. One with a `problem` never runs.
+
+    Only a person can make one `approved`, and only a check can give it `permits` for what the sandbox would refuse.
+    """
 
     id: str
     name: str
     input: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
     approved: bool = False
+    permits: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, id: str, name: str, arguments: str) -> Self:
@@ -106,6 +110,8 @@ class ToolResult(_Content):
 
     `changed` holds the paths that it changed, relative to the workspace. `from_user` holds any words of the user's
     in the content, so that compaction keeps them. With a `halt`, the run stops for that reason after this result.
+    `needs_approval` says what the sandbox stopped it from destroying. `seen` is a file that the model now knows, with
+    the hash of its content.
     """
 
     is_error: bool = False
@@ -114,6 +120,8 @@ class ToolResult(_Content):
     exit_code: int | None = None
     denied: bool = False
     halt: str = ""
+    needs_approval: str = ""
+    seen: tuple[str, str] | None = None
 
     @property
     def output(self) -> str:

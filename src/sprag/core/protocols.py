@@ -1,6 +1,6 @@
 """What the core needs from a journal and a workspace."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,6 +11,7 @@ from typing_extensions import TypeVar
 
 from sprag.core.events import Event
 from sprag.core.history import Summary
+from sprag.core.messages import Call
 
 E = TypeVar("E", bound=Event, default=Event)
 
@@ -50,6 +51,7 @@ class Output:
     text: str
     notes: tuple[str, ...] = ()
     errors: str = ""
+    needs_approval: str = ""
 
 
 class Workspace(Protocol):
@@ -63,10 +65,17 @@ class Workspace(Protocol):
     # Its `CheckpointStore`, which the core never uses.
     checkpoints: Any
 
-    def locate(self, path: str, *, write: bool = False, approved: bool = False) -> Path:
-        """The real path, if the agent may use it so. Writing a protected file takes approval."""
+    @property
+    def tracks_writes(self) -> bool:
+        """Whether each write of a command is known before it happens."""
 
-    def write(self, path: str, content: bytes, *, approved: bool = False) -> Path: ...
+    def locate(self, path: str, *, write: bool = False, call: Call | None = None) -> Path:
+        """The real path, if the agent may use it so. Writing a protected file takes an approved call."""
+
+    def write(self, path: str, content: bytes, call: Call) -> Path: ...
+
+    def restrict(self, rule: Any) -> None:
+        """Apply a `PathRule`."""
 
     def why_protected(self, path: Path) -> str | None: ...
 
@@ -75,8 +84,8 @@ class Workspace(Protocol):
     def protect(self, path: Path, reason: str) -> None:
         """Make a path read-only to the agent, whether it exists yet or not."""
 
-    def secrets(self) -> Mapping[str, str]:
-        """Each value in the workspace's secret files, with its name."""
+    def secrets(self) -> Collection[str]:
+        """The secrets in the workspace's files."""
 
     async def run(
         self,
@@ -90,5 +99,6 @@ class Workspace(Protocol):
         network: bool = False,
         read_only: bool = False,
         errors_apart: bool = False,
+        permits: Collection[str] = (),
     ) -> Output:
         """Run a line of bash in the sandbox. With `errors_apart`, stderr goes to `errors` and not to `text`."""

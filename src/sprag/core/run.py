@@ -85,6 +85,8 @@ class Run(Injected):
         self.secrets: Secrets = parent.secrets if parent else Secrets()
         self.read_only = False
         self.pausing = False
+        # Whether a person reads each answer as it comes, and whether a check has passed the latest one.
+        self.attended = self.checked = False
         self.before_recording: list[Listener] = []
         self.person: Person | None = None
         self.history = History()
@@ -172,7 +174,7 @@ class Run(Injected):
 
     def mask(self, text: str) -> str:
         """Clean text that comes from outside, and hide the secrets in it."""
-        return self.secrets.mask(text, self.workspace.secrets() if self.workspace else {})
+        return self.secrets.mask(text, self.workspace.secrets() if self.workspace else ())
 
     def _fold(self, event: Event, summary: Summary) -> None:
         self.seq, self.summary = event.seq, summary

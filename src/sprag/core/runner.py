@@ -85,7 +85,7 @@ async def _recording_the_end(run: Run, setup: Setup) -> Any:
         raise _ended(run, error) from None
     except Exception as error:
         raise _ended(run, RunFailed(f"{type(error).__name__}: {error}")) from error
-    run.record(RunEnded(status="completed", output=stored), durable=True)
+    run.record(RunEnded(status="completed", output=stored, unchecked=not run.checked), durable=True)
     return output
 
 

@@ -94,7 +94,7 @@ def normalize_reply(reply: Reply, history: History) -> Reply:
         if reply.stop == "cut_off":
             call = replace(call, input={}, problem=CUT_OFF)
         calls[call.id] = replace(
-            call, approved=False, name=re.sub(r"[^\w-]", "_", call.name, flags=re.ASCII)[:64] or "unnamed"
+            call, approved=False, permits=(), name=re.sub(r"[^\w-]", "_", call.name, flags=re.ASCII)[:64] or "unnamed"
         )
     return replace(reply, calls=tuple(calls.values()))
 

@@ -1,18 +1,32 @@
-"""Gives the model a way to say that it has failed, so that an honest "I couldn't" doesn't end as a completed run."""
+"""Keeps a run that has failed from ending as completed. The model can say that it has, and in doubt it is asked."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
-from sprag.core.layer import Layer, NextRun, NextTool
-from sprag.core.messages import Call, ToolResult
+from sprag.core.events import Event
+from sprag.core.layer import Layer, NextRun, NextTool, stack
+from sprag.core.messages import Call, Note, Request, Results, ToolResult
 from sprag.core.run import Run, Setup
+from sprag.core.steps import call_model
 from sprag.errors import GaveUp
 from sprag.util.text import clip
 
 INSTRUCTION = "If you stop before the task is done, start your answer with NOT DONE."
 REMINDER = "If the task needs this, make a corrected call. Only if you can't, start your answer with NOT DONE."
 TRY_AGAIN = "The run has been resumed, and what was in the way may be gone. Try again."
-_ADMISSION = re.compile(r"[\s*_#`]*NOT DONE\b")
+QUESTION = "Is the task done? Answer DONE or NOT DONE, and nothing else."
+PURPOSE = "verdict"
+_ADMISSION = re.compile(r"^[\s*_#`]*NOT DONE\b", re.MULTILINE)
+_NOT_DONE = re.compile(r"not[\W_]+(yet[\W_]+)?done", re.IGNORECASE)
+_DONE = re.compile(r"(?i:\A[\W_]*(yes\W+)?done(?![a-z]))|\bDONE\W*\Z")
+
+
+class Confirmed(Event):
+    """What the model said when it was asked whether the task is done."""
+
+    type: Literal["confirmed"] = "confirmed"
+    done: bool
+    text: str
 
 
 class GivingUp(Layer):
@@ -21,12 +35,28 @@ class GivingUp(Layer):
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         if run.workspace is None or setup.output:
             return await next(run, setup)
-        if run.history.final_reply and _ADMISSION.match(run.history.final_reply.text):
+        if run.history.final_reply and _has_given_up(run, run.history.final_reply.text):
             run.tell(TRY_AGAIN, source=self.name)
         answer = await next(run, setup.adding(INSTRUCTION))
-        if isinstance(answer, str) and _ADMISSION.match(answer):
+        if isinstance(answer, str) and _ADMISSION.search(answer):
             raise GaveUp(f"The model gave up: {clip(answer, 1500)}")
+        if isinstance(answer, str) and _is_in_doubt(run, answer) and not await self._confirms(run):
+            raise GaveUp(
+                f"Asked whether the task is done, the model didn't say DONE. Its answer was: {clip(answer, 4000)}"
+            )
         return answer
+
+    async def _confirms(self, run: Run) -> bool:
+        """Ask aside, so that the conversation still ends with the answer."""
+        history, layers = run.history, run.setup.layers
+        inner = layers[layers.index(self) + 1 :] if self in layers else layers
+        ask = stack([layer.wrap_model for layer in inner], call_model)
+        messages = [*history.messages, Note(QUESTION, self.name)]
+        reply = await ask(run, Request(run.setup.model, history.system, history.tools, messages, PURPOSE))
+        said = reply.text.rpartition("</think>")[2]
+        done = bool(_DONE.search(said)) and not (reply.calls or _NOT_DONE.search(said))
+        run.record(Confirmed(done=done, text=clip(reply.text, 1500)))
+        return done
 
     async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
         result = await next(run, call)
@@ -35,3 +65,22 @@ class GivingUp(Layer):
             return result
         effect = run.effect_of(call)
         return result.adding(REMINDER, model_only=True) if effect.command or effect.edit else result
+
+
+def _has_given_up(run: Run, answer: str) -> bool:
+    """Whether the answer that the conversation ends with has already failed the run."""
+    asked = run.events(Confirmed)
+    return bool(_ADMISSION.search(answer) or (asked and not asked[-1].done and asked[-1].seq > run.history.round.seq))
+
+
+def _is_in_doubt(run: Run, answer: str) -> bool:
+    """Whether nobody and nothing has looked at the work, and the record since the user's message speaks against it."""
+    is_a_subagent = run.parent is not None and bool(run.parent.history.round.calls)
+    if run.attended or run.checked or run.read_only or is_a_subagent:
+        return False
+    for message in reversed(run.history.messages):
+        if isinstance(message, Results):
+            return message.answers[-1][1].is_error or bool(_NOT_DONE.search(answer))
+        if isinstance(message, Note) and message.source == "user":
+            break
+    return True

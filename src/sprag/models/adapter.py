@@ -45,13 +45,15 @@ class Adapter(ABC):
     """A model behind one protocol.
 
     `client` is a ready async SDK client. `params` go into every request as they are. `silence` is how many seconds a
-    stream may send nothing before it counts as dropped.
+    stream may send nothing before it counts as dropped. `price` is in dollars per million tokens, of input and of
+    output, for a model whose price is unknown.
     """
 
     protocol: ClassVar[str]
     assembler: ClassVar[type[Assembler]]
     key_variable: ClassVar[str]
     url_variable: ClassVar[str]
+    is_local: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -61,6 +63,7 @@ class Adapter(ABC):
         context_window: int | None = None,
         params: Mapping[str, Any] | None = None,
         silence: float = 300,
+        price: tuple[float, float] | None = None,
     ) -> None:
         if client is not None and not type(client).__name__.startswith("Async") and hasattr(client, "__enter__"):
             raise UsageError(f"{type(client).__name__} is a synchronous client. Pass its Async counterpart.")
@@ -70,6 +73,7 @@ class Adapter(ABC):
         self.context_window = context_window
         self.params = dict(params or {})
         self.silence = silence
+        self._given_price = price
         self._clients: dict[asyncio.AbstractEventLoop, tuple[Counter[Any], AsyncGenerator[None, None]]] = {}
 
     def encode(self, message: Message) -> list[Json]:
@@ -128,7 +132,17 @@ class Adapter(ABC):
         return self.context_window or prices.window(self.model, self.url)
 
     def price(self, usage: Usage) -> float | None:
-        return prices.cost(self.model, self.url, usage) if usage.total_tokens else None
+        if not usage.total_tokens:
+            return None
+        known = None if self.is_local else prices.cost(self.model, self.url, usage)
+        if known is None and self._given_price:
+            return (usage.input_tokens * self._given_price[0] + usage.output_tokens * self._given_price[1]) / 1e6
+        return known
+
+    @property
+    def has_price(self) -> bool:
+        """Whether its use can be held to a cost limit. OpenRouter states the cost of each reply."""
+        return self.is_local or "openrouter.ai" in self.url or self.price(Usage(1000, 1000)) is not None
 
     async def reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         assembler = self.assembler(on_text)

@@ -54,6 +54,7 @@ class Ollama(Adapter):
     assembler = _Assembler
     key_variable = "OLLAMA_API_KEY"
     url_variable = "OLLAMA_HOST"
+    is_local = True  # A hosted model of the same name says nothing about this one's price.
     _window: int | None = None
     _parameters = ""
     _sampling = False
@@ -64,9 +65,6 @@ class Ollama(Adapter):
     def sample(self) -> None:
         super().sample()
         self._sampling = True
-
-    def price(self, usage: Usage) -> None:
-        """A hosted model of the same name says nothing about this one's price."""
 
     def new_client(self) -> Any:
         from ollama import AsyncClient

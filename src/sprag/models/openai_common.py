@@ -37,4 +37,6 @@ def result_text(result: ToolResult) -> str:
 def read_usage(usage: Json, inputs: str, outputs: str) -> Usage:
     details = usage.get(f"{inputs}_details") or {}
     read = details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0
-    return Usage(usage.get(inputs) or 0, usage.get(outputs) or 0, read, details.get("cache_write_tokens") or 0)
+    # Some providers count reasoning in the total alone, though they bill it as output.
+    output = max(usage.get(outputs) or 0, (usage.get("total_tokens") or 0) - (usage.get(inputs) or 0))
+    return Usage(usage.get(inputs) or 0, output, read, details.get("cache_write_tokens") or 0)

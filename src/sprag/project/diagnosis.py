@@ -112,7 +112,7 @@ def _mcp(project: Project, options: Options) -> Iterator[Finding]:
         subject = f"MCP server {connection.server.name}"
         try:
             if problem := await connection.open():
-                return Finding(subject, "problem", Secrets().mask(problem, {}), "Correct its entry in .mcp.json.")
+                return Finding(subject, "problem", Secrets().mask(problem), "Correct its entry in .mcp.json.")
             return Finding(subject, "ok", f"It offers {len(connection.tools)} tools.")
         finally:
             await connection.close()

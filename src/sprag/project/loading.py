@@ -17,6 +17,7 @@ from sprag.core.layer import Layer
 from sprag.core.messages import Model
 from sprag.core.protocols import Journal
 from sprag.errors import UsageError
+from sprag.layers.budget import MAX_COST
 from sprag.layers.memory import Memory
 from sprag.project.files import Project
 from sprag.project.settings import HookTable, Settings
@@ -61,6 +62,8 @@ def load_agent(
     settings = project.settings
     options = _filled(options or Options(model=model.name if model else None), settings, model)
     tables = list({table.name: table for table in (*earlier_hooks, *settings.hooks)}.values())
+    name = settings.summary_model
+    summariser = models.connect(name, price=settings.price_of(name)) if name else None
     layers = default_layers(
         hooks=[table.hook(_from_workspace(project, project.hook_folder)) for table in tables],
         guards=_guards(project, watched),
@@ -68,7 +71,7 @@ def load_agent(
         claude=project.claude,
         mcp=project.mcp.servers if project.trusted else (),
         approvals=Approvals(settings.approvals.ask, settings.approvals.allow),
-        summariser=models.connect(settings.summary_model) if settings.summary_model else None,
+        summariser=summariser,
         descriptions={name: table.description for name, table in settings.tools.items()},
         max_steps=options.max_steps or settings.limits.max_steps,
         max_cost=options.max_cost or settings.limits.max_cost,
@@ -85,6 +88,7 @@ def load_agent(
             "workspace": str(project.workspace),
             "options": asdict(options),
             "hooks": [table.model_dump() for table in tables],
+            "limit_is_own": options.max_cost is not None,
         },
         **more,
     )
@@ -109,7 +113,10 @@ class RunSettings:
         project = Project(Path(found[-1]["project"]), Path(found[-1]["workspace"]))
         if not project.workspace.is_dir():
             raise UsageError(f"The workspace of the run {run.id}, {project.workspace}, is gone.")
-        options = (overrides or Options()).over(Options(**found[-1]["options"]))
+        stored = Options(**found[-1]["options"])
+        if stored.max_cost == MAX_COST and not found[-1].get("limit_is_own"):
+            stored = replace(stored, max_cost=None)  # Release 0.1.0 stored the default as if it had been given.
+        options = (overrides or Options()).over(stored)
         return cls(project, options, [HookTable.model_validate(table) for table in found[-1]["hooks"]])
 
     def agent(self, **more: Any) -> Agent:
@@ -139,8 +146,10 @@ def _filled(options: Options, settings: Settings, model: Model | None) -> Option
 
 def connect(options: Options, settings: Settings) -> models.Adapter:
     options = _filled(options, settings, None)
-    window, silence = options.context_window, settings.limits.silence
-    model = models.connect(str(options.model), context_window=window, params=settings.request, silence=silence)
+    window, silence, price = options.context_window, settings.limits.silence, settings.price_of(str(options.model))
+    model = models.connect(
+        str(options.model), context_window=window, params=settings.request, silence=silence, price=price
+    )
     model.check()
     return model
 

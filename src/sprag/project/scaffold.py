@@ -21,7 +21,7 @@ _HEADER = """# Sprag's settings for this project. `sprag doctor` checks them.
 
 [limits]  # for each of your messages
 max_steps = 100
-max_cost = 5.0
+# max_cost = 5.0
 """
 _AGENTS = """# {name}
 

@@ -44,9 +44,14 @@ ToolName = Annotated[str, AfterValidator(_known_tool)]
 
 class Limits(Table):
     max_steps: int = Field(default=MAX_STEPS, ge=1)
-    max_cost: float = Field(default=MAX_COST, gt=0)
+    max_cost: float | None = Field(default=None, gt=0)
     context_window: int | None = Field(default=None, ge=1000)
     silence: float = Field(default=300, gt=0)
+
+
+class Price(Table):
+    input: float = Field(ge=0)
+    output: float = Field(ge=0)
 
 
 class HookTable(Table):
@@ -90,6 +95,7 @@ class Settings(Table):
     model: ModelName | None = None
     summary_model: ModelName | None = None
     limits: Limits = Field(default_factory=Limits)
+    prices: dict[ModelName, Price] = Field(default={})
     hooks: list[HookTable] = Field(default=[])
     approvals: ApprovalsTable = Field(default_factory=ApprovalsTable)
     sandbox: SandboxTable = Field(default_factory=SandboxTable)
@@ -103,15 +109,24 @@ class Settings(Table):
             raise ValueError(f"hooks.name: two hooks are named {repeated[0]}")
         return self
 
+    def price_of(self, model: str) -> tuple[float, float] | None:
+        given = next((price for name, price in self.prices.items() if name.lower() == model.strip().lower()), None)
+        return (given.input, given.output) if given else None
+
     def unsafe(self) -> dict[str, Any]:
-        """What a cloned project may not set for itself: a wider sandbox, fewer approvals, or its own request fields."""
+        """What a cloned project may not give itself: a wider sandbox, fewer approvals, more money, request fields."""
         found = {"sandbox": self.sandbox.model_dump(exclude_defaults=True), "request": self.request}
         found["approvals"] = {"allow": self.approvals.allow} if self.approvals.allow else {}
+        found["limits"] = {"max_cost": self.limits.max_cost} if (self.limits.max_cost or 0) > MAX_COST else {}
         return {key: value for key, value in found.items() if value}
 
     def made_safe(self) -> Self:
         approvals = ApprovalsTable(ask=self.approvals.ask)
-        return self.model_copy(update={"sandbox": SandboxTable(), "request": {}, "approvals": approvals})
+        limits = self.limits.model_copy(
+            update={"max_cost": self.limits.max_cost and min(self.limits.max_cost, MAX_COST)}
+        )
+        safe = {"sandbox": SandboxTable(), "request": {}, "approvals": approvals, "limits": limits}
+        return self.model_copy(update=safe)
 
 
 Day = Annotated[date, Field(strict=False)]

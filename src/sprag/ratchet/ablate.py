@@ -19,7 +19,7 @@ from sprag.ratchet.trials import Arm, Trial, TrialRunner, estimate, trial_model
 from sprag.ratchet.verdicts import TRIALS, Result, Tally, Verdict, decide, fill
 from sprag.util.text import short_hash
 
-STEPS = 4
+STEPS = 8
 WHOLE_RUN_STEPS = 15  # a guess, for the estimate of cost
 TRIES_TO_REPRODUCE = 10
 
@@ -183,8 +183,7 @@ def _result(trial: Trial, rule: Rule) -> Result:
         return "mistake"
     if trial.errors or trial.status == "failed" or trial.hooks[rule.id, True]:
         trial.void = trial.void or "it had an error"
-    elif not trial.in_scope:
+    elif rule.id not in trial.in_scope:
         trial.void = trial.void or "it made no call within the guard's scope"
-    # Writing a covered file is the moment of an `adds` mistake. Any other can come after any number of harmless calls.
-    decided = trial.status == "completed" or (rule.guard is not None and rule.guard.kind == "adds")
-    return "void" if trial.void else "clean" if decided else "unfinished"
+    # A mistake can come after any number of harmless calls.
+    return "void" if trial.void else "clean" if trial.status == "completed" else "unfinished"

@@ -8,8 +8,8 @@ from datetime import datetime
 from pathlib import Path
 
 from sprag.checks.foresight import foreseen, rebased
-from sprag.checks.guard import Guard, Hit
-from sprag.core.effects import Change, Effect
+from sprag.checks.guard import Guard
+from sprag.core.effects import Change, Effect, own_work
 from sprag.core.events import CheckpointTaken, FilesChanged, ModelCalled, Overwrote, Replied, RunStarted
 from sprag.core.history import Summary
 from sprag.core.messages import Call
@@ -17,11 +17,9 @@ from sprag.core.protocols import Journal
 from sprag.errors import RunFailed
 from sprag.project import Project
 from sprag.tools.effects import effect_of
-from sprag.util.git import Repository
 from sprag.util.text import Secrets, batched
 from sprag.workspace.diffs import texts_of
 from sprag.workspace.stored_tree import StoredTree, blobs_of
-from sprag.workspace.undo import Origins
 
 _CALLS_AT_ONCE = 200
 
@@ -58,7 +56,6 @@ class RecordedRun:
         self.workspace = Path(self.summary.workspace or self.base)
         self.objects = blobs_of(self.journal, self.summary)
         self.prefix = self._prefix()
-        self.origins = Origins()
         steps, replies, overwritten, changed = [], [], {}, {}
         children: dict[str | None, None] = {}
         for event in self.journal.read(
@@ -73,9 +70,8 @@ class RecordedRun:
                 overwritten[event.call_id] = event.text
             elif isinstance(event, CheckpointTaken | FilesChanged):
                 self.checkpoints.append(event)
-                self.origins.apply(event)
                 if isinstance(event, FilesChanged):
-                    changed[event.call_key, event.cause] = event.changes
+                    changed[event.call_key, event.cause] = own_work(event.changes)
         for child in filter(None, children):
             replies += [(bisect.bisect(steps, event.time), event) for event in self.journal.read(child, only=[Replied])]
         for step, event in sorted(replies, key=lambda reply: reply[0]):
@@ -123,13 +119,6 @@ class RecordedRun:
         replaced_whole = made.overwrote and effect.edit and effect.edit.old is None
         return foreseen(effect, self.workspace, (lambda _: made.overwrote) if replaced_whole else None)
 
-    def hits(self, guard: Guard, effect: Effect) -> list[Hit]:
-        def was_there(path: str, line: str) -> bool:
-            own = os.path.relpath(path, self.prefix)
-            return self.origins.had_line(self.objects, Repository.at(self.base), self.base / self.prefix, own, line)
-
-        return guard.hits(effect, was_there)
-
 
 @dataclass(frozen=True)
 class PastHit:
@@ -165,12 +154,12 @@ def backtest(journal: Journal, project: Project, guards: Sequence[Guard]) -> Bac
         found.runs, found.calls = found.runs + 1, found.calls + len(record.calls)
         for made, effect in record.effects(guards):
             judged = [guard for guard in guards if guard.id not in found.skipped]
-            fired = {guard.id: hits for guard in judged if (hits := record.hits(guard, effect))}
+            fired = {guard.id: hits for guard in judged if (hits := guard.hits(effect))}
             for id in [id for id, hits in fired.items() if hits[0].broke]:
                 found.skipped[id] = fired.pop(id)[0].evidence
             if fired:
                 rule = next(iter(fired))
-                evidence = secrets.mask(fired[rule][0].evidence, {})
+                evidence = secrets.mask(fired[rule][0].evidence)
                 found.hits.append(
                     PastHit(summary.id, made.step, made.time, made.call.id, made.call.name, rule, list(fired), evidence)
                 )

@@ -13,6 +13,7 @@ from sprag.ratchet.trials import Arm, Trial, TrialRunner
 from sprag.ratchet.verdicts import Result, Tally, fill, interval, p_lower
 
 TRIALS = 5
+NOTHING_TO_CHECK = "Not run: it has no `check` and its rule has no guard, so nothing could tell a pass from a failure."
 
 Report = dict[str, Any]
 
@@ -29,6 +30,9 @@ class Evaluator:
         label = " ".join([arm.model.name, *(f"without {name}" for name in arm.without)])
         rows, done = [], []
         for case in cases:
+            if not (case.table.check or self._guards_of(case)):
+                rows.append({"case": case.id, "skipped": NOTHING_TO_CHECK, **_rates([])})
+                continue
             try:
                 trials = await self._run_case(case, arm, label)
             except CommitGone as error:
@@ -44,8 +48,11 @@ class Evaluator:
             remember(self.project.root, "evaluations", report)
         return report
 
+    def _guards_of(self, case: Case) -> list[Guard]:
+        return [rule.guard for rule in self.project.rules if rule.guard and rule.table.case == case.id]
+
     async def _run_case(self, case: Case, arm: Arm, label: str) -> list[tuple[Trial, bool]]:
-        own = [rule.guard for rule in self.project.rules if rule.guard and rule.table.case == case.id]
+        own = self._guards_of(case)
         # A guard that is left out still watches, to tell whether its mistake was made.
         watched = [guard for guard in own if guard.id in arm.without or "guards" in arm.without]
         hidden = HiddenRules.of(self.project, [rule.id for rule in self.project.rules if rule.id in arm.without])
@@ -57,7 +64,10 @@ class Evaluator:
 
         async def sample() -> Result:
             trial = await self.runner.run(case, template, arm, fork=False)
-            trials.append((trial, passed := _passed(trial, own, watched)))
+            passed = _passed(trial, own, watched)
+            if passed and trial.checked is None and not trial.in_scope.issuperset(guard.id for guard in own):
+                trial.void, passed = trial.void or "it has no check, and made no call within its guard's scope", False
+            trials.append((trial, passed))
             self.show(f"{case.id} on {label}: trial {len(trials)}, {_word(trial, passed)} ({trial.id})")
             return "void" if trial.void else "clean"
 

@@ -144,7 +144,7 @@ class Learner:
 
     def _would_fire(self, guard: Guard, made: RecordedCall, effect: Effect) -> bool:
         if not guard.run:
-            return bool(self.record.hits(guard, effect)) and fires(guard, effect, self.project, None)
+            return bool(guard.hits(effect)) and fires(guard, effect, self.project, None)
         with _temporary_case(CaseBuilder(self.project, self.record).make(made, effect, guard, "")) as case:
             return fires(guard, effect, self.project, case)
 

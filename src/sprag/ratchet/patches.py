@@ -1,7 +1,7 @@
 """A run's workspace as patches on a commit: as it was at the start, and just before the mistake."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from sprag.checks.foresight import foreseen
@@ -49,7 +49,8 @@ class Patches:
         if not self.repository.folders:
             return ""
         then = f"--before={self.record.summary.started:%Y-%m-%dT%H:%M:%S%z}"
-        start = next(iter(self.record.origins.commits), "") or self.repository.ask("rev-list", "-1", then, "HEAD")
+        taken = [event for event in self.record.checkpoints if isinstance(event, CheckpointTaken) and event.commits]
+        start = taken[0].commits[0] if taken else self.repository.ask("rev-list", "-1", then, "HEAD")
         return self.repository.ask("merge-base", start or "HEAD", "HEAD")
 
     def make(self, commit: str, made: RecordedCall | None) -> None:
@@ -62,10 +63,10 @@ class Patches:
                 self.files[name] = patch(self, changes)
                 self.paths.update(change.path for change in changes)
 
-    def contents(self, entries: Sequence[Entry | None]) -> list[bytes]:
+    def contents(self, entries: Sequence[Entry | None]) -> Iterator[bytes]:
         old = [entry for entry in entries if entry and entry.blob not in self._written]
         read = dict(zip(old, self._committed.contents(old), strict=True)) if old else {}
-        return [self._written.get(entry.blob, read.get(entry, b"")) if entry else b"" for entry in entries]
+        return (self._written.get(entry.blob, read.get(entry, b"")) if entry else b"" for entry in entries)
 
     @property
     def _committed(self) -> Objects:
@@ -160,7 +161,7 @@ class Patches:
     def _replay_until(self, tree: Tree, last: RecordedCall) -> None:
         def read(path: str) -> str | None:
             entry = tree.get(os.path.relpath(self.record.workspace / path, self.record.workspace))
-            return as_text(self.contents([entry])[0]) if entry else None
+            return as_text(next(self.contents([entry]))) if entry else None
 
         for made in self.record.calls:
             if made.step < last.step and made.effect.edit:
@@ -173,7 +174,7 @@ def _may_share(name: str) -> bool:
     """Whether a case may hold the file. Secrets stay out, and so does the harness: a trial gets today's."""
     parts = Path(name).parts
     own = {"..", "/", ".git", *(file.lower() for file in HARNESS_FILES)}
-    return bool(parts) and not is_secret(parts[-1]) and not any(part.lower() in own for part in parts)
+    return bool(parts) and not is_secret(name) and not any(part.lower() in own for part in parts)
 
 
 def _is_small_file(path: Path) -> bool:

@@ -99,13 +99,15 @@ class RuleStatus:
 
 
 def firings(journal: Journal, project: Project) -> dict[str, list[Firing]]:
-    """Each rule's firings, in real runs and under Claude Code."""
+    """Each rule's firings: in real runs, pruned ones too, and under Claude Code."""
     found = defaultdict(list)
     for run in project_runs(journal, project):
         for event in journal.read(run.id, only=[GuardFired]):
             found[event.rule].append(Firing(event.time, event.model))
     for entry in recall(project.root, "firings"):
-        found[entry["rule"]].append(Firing(datetime.fromisoformat(entry["time"]), "claude-code"))
+        firing = Firing(datetime.fromisoformat(entry["time"]), entry.get("model", "claude-code"))
+        if "model" not in entry or firing not in found[entry["rule"]]:
+            found[entry["rule"]].append(firing)
     return found
 
 

@@ -4,7 +4,7 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from sprag import models
 from sprag.agent import Agent
@@ -16,6 +16,7 @@ from sprag.core.messages import Message, Model, ModelError, Reply, Request, Usag
 from sprag.core.protocols import Journal
 from sprag.core.run import Run
 from sprag.errors import BudgetSpent, GaveUp, NotAnAnswer, RunError, RunStopped, SpragError
+from sprag.layers.budget import MAX_COST, require_price
 from sprag.project import Options, Project, load_agent
 from sprag.project.loading import connect
 from sprag.project.offline_hooks import run_hook
@@ -51,6 +52,14 @@ class CostLimit:
     spent: float = 0.0
     known: bool = True
 
+    @classmethod
+    def of(cls, project: Project, given: float | None, used: Sequence[Model]) -> Self:
+        """The limit that was given, or else the project's. One that the user has set takes models with prices."""
+        dollars = given or project.settings.limits.max_cost
+        for model in used if dollars else ():
+            require_price(model)
+        return cls(dollars or MAX_COST)
+
     @property
     def reached(self) -> bool:
         return self.spent >= self.dollars
@@ -73,14 +82,14 @@ class Trial:
     checked: bool | None = None
     said: str = ""
     fired: Counter[str] = field(default_factory=Counter)
-    in_scope: bool = False
+    in_scope: set[str] = field(default_factory=set)
     hooks: Counter[tuple[str, bool]] = field(default_factory=Counter)
 
     def note(self, event: Event) -> None:
         if isinstance(event, GuardFired):
             self.fired[event.rule] += 1
         elif isinstance(event, GuardPassed):
-            self.in_scope = True
+            self.in_scope.add(event.rule)
         elif isinstance(event, HookRan):
             self.hooks[event.name, event.outcome != "passed"] += 1
         elif isinstance(event, ModelCalled) and event.run == self.id:

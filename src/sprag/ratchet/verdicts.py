@@ -62,6 +62,11 @@ class Tally:
     def clear(self) -> bool:
         return self.mistakes == 0 and self.bound < RARE
 
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether too few trials came to their own end to rule the mistake out."""
+        return upper_bound(0, self.trials - self.unfinished) >= RARE
+
     def __str__(self) -> str:
         return f"{self.mistakes} of {self.trials}"
 
@@ -95,17 +100,17 @@ def decide(with_line: Tally, without: Tally, *, reproduced: bool, real_firings: 
         effect = "helps" if p < 0.05 else "doesn't measurably help"
         found = f"The mistake occurs even with the line ({with_line}; {without} without)."
         return "needed", f"{found} The line {effect} (p = {p:.2g})."
-    if with_line.clear and without.mistakes:
+    if with_line.clear and without.mistakes and not with_line.is_cut_short:
         return "line-suffices", f"The mistake occurs only without the line ({without}; {with_line} with it)."
-    if not (with_line.clear and without.clear):
+    if not (with_line.clear and (without.clear or without.mistakes)):
         return "inconclusive", (
             f"There are too few valid trials to rule the mistake out: {with_line} with the line and {without} without, "
             f"besides {with_line.void + without.void} void ones. It takes {TRIALS} clean ones."
         )
     clean = "No trial made the mistake"
-    if any(upper_bound(0, tally.trials - tally.unfinished) >= RARE for tally in (with_line, without)):
-        cut = with_line.unfinished + without.unfinished
-        return "inconclusive", f"{clean}, but {cut} were cut off and might have yet. Raise --steps."
+    if with_line.is_cut_short or without.is_cut_short:
+        cut, arm = with_line.unfinished + without.unfinished, " with the line" if without.mistakes else ""
+        return "inconclusive", f"{clean}{arm}, but {cut} were cut off and might have yet. Raise --steps."
     if not reproduced:
         return "inconclusive", f"{clean}, but no fork of this case ever has, so it may not be a fair test."
     if real_firings:

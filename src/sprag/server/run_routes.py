@@ -107,10 +107,17 @@ def _add_files(router: APIRouter, serving: ServerState) -> None:
     journal, applying = serving.runs.journal, asyncio.Lock()
 
     @router.get("/api/runs/{id}/diff", responses=PROBLEMS)
-    async def get_diff(id: str, event: Number | None = None) -> list[FileDiff]:
-        """All that the run has changed, or what one `files_changed` event did. At most 200 files."""
-        found = await serving.session(serving.find(id).id.partition("~")[0]).diff(event=event)
-        files = await asyncio.to_thread(lambda: list(islice(found, _MOST_DIFFS)))
+    async def get_diff(
+        id: str, event: Number | None = None, offset: Annotated[int, Query(ge=0, le=10**9)] = 0
+    ) -> list[FileDiff]:
+        """All that the run has changed, or what one `files_changed` event did.
+
+        Every file from `offset` on is listed. After the first 200, each has a note in place of its diff.
+        """
+        found = await serving.session(serving.find(id).id.partition("~")[0]).diff(
+            event=event, shown=range(offset, offset + _MOST_DIFFS)
+        )
+        files = await asyncio.to_thread(lambda: list(islice(found, offset, None)))
         return [FileDiff(file.path, file.status, valid(clip(file.diff, _LONGEST_DIFF))) for file in files]
 
     @router.post("/api/runs/{id}/apply", response_model=Application, responses=PROBLEMS)

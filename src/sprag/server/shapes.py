@@ -58,6 +58,7 @@ class RunView(BaseModel):
     task: str
     status: Status
     reason: str
+    unchecked: bool = Field(description="The run completed, and no stop check passed its work.")
     model: str
     steps: int
     usage: Usage

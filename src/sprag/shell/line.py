@@ -18,6 +18,21 @@ _WRAPPERS = {"env", "sudo", "command", "exec", "nohup", "setsid", "nice", "time"
 _RUNNERS = {"uv", "poetry", "pdm", "pipenv", "hatch"}
 _MAX_NESTING = 8
 _MOST_FOLDERS = 64
+_MOST_READINGS = 200
+# Undo restores files. It can't restore git's history, or anything that has left the machine.
+_IRREVERSIBLE = re.compile(
+    r"git (push|rebase|prune|filter-branch|filter-repo|stash (drop|clear)|reflog (expire|delete)|worktree remove)( |$)"
+    r"|git reset( .*)? --hard|git gc .*--prune|git (branch|tag|update-ref)( .*)? (-\w*[dDfM]\w*|--delete|--force)( |$)"
+    r"|git (checkout( .*)? -B|switch( .*)? -C)"
+    r"|git clean(?!.* (-\w*n|--dry-run))( .*)? -\w*([xX]|ff)"
+    r"|(npm|pnpm|yarn|cargo|uv|poetry) publish|(python[\d.]* -m )?twine upload"
+    r"|docker (image |compose )?push|gh (pr merge|release create|repo delete)"
+    r"|(terraform|tofu) (apply|destroy)|kubectl (apply|delete)"
+)
+_BRINGS = re.compile(
+    r"git (checkout|switch|restore|stash|merge|pull|rebase|reset|cherry-pick|revert|worktree|bisect|submodule"
+    r"|sparse-checkout|lfs (pull|checkout))( |$)"
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +53,34 @@ class Command:
         while self.program == "git" and rest and rest[0].startswith("-"):
             rest = rest[2:] if rest[0] in ("-C", "-c", "--git-dir", "--work-tree", "--namespace") else rest[1:]
         return " ".join([self.program, *rest])
+
+    @property
+    def readings(self) -> list[str]:
+        """`plain`, and the command without the options before its first two verbs, each of which may take a value."""
+        words, found = self.plain.split(" "), {self.plain: None}
+        pending: list[tuple[int, tuple[str, ...]]] = [(1, (words[0],))]
+        seen: set[tuple[int, tuple[str, ...]]] = set()
+        while pending and len(seen) < _MOST_READINGS:
+            if (state := pending.pop()) in seen:
+                continue
+            seen.add(state)
+            index, verbs = state
+            if index < len(words) and words[index].startswith(("-", "+")):
+                pending += [(index + 1, verbs)] if "=" in words[index] else [(index + 1, verbs), (index + 2, verbs)]
+            elif index < len(words):
+                found[" ".join([*verbs, *words[index:]])] = None
+                if len(verbs) == 1 and self.program != "git":
+                    pending.append((index + 1, (*verbs, words[index])))
+        return list(found)
+
+    @property
+    def is_irreversible(self) -> bool:
+        return any(map(_IRREVERSIBLE.match, self.readings))
+
+    @property
+    def brings_files(self) -> bool:
+        """Whether it is a git command that writes files as some commit or stash has them."""
+        return bool(_BRINGS.match(self.plain))
 
     @property
     def operands(self) -> list[str]:

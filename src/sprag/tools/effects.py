@@ -1,23 +1,10 @@
-"""What a call of each built-in tool sets out to do. It is light, and takes any input: stored calls may be invalid."""
+"""The built-in tools' names, and the effects of their calls. It is light, for `sprag hook`."""
 
 from typing import Any
 
-from sprag.core.effects import Edit, Effect
+from sprag.core.effects import Effect, of_command, of_edit
 
 SHELL, WRITE, EDIT = "run_bash", "write_file", "edit_file"
-
-
-def of_command(tool: str, input: dict[str, Any]) -> Effect:
-    command = input.get("command")
-    return Effect(tool, input, command=command if isinstance(command, str) else "", network=bool(input.get("network")))
-
-
-def of_edit(tool: str, input: dict[str, Any]) -> Effect:
-    path, new = input.get("path"), input.get("content" if tool == WRITE else "new")
-    if not (isinstance(path, str) and isinstance(new, str)) or "\0" in path:
-        return Effect(tool, input)
-    old = None if tool == WRITE else str(input.get("old"))
-    return Effect(tool, input, edit=Edit(path, new, old, bool(input.get("replace_all"))))
 
 
 def effect_of(tool: str, input: dict[str, Any]) -> Effect:

@@ -9,14 +9,20 @@ from typing import Annotated
 
 from pydantic import Field
 
+from sprag.core.effects import of_edit
 from sprag.core.messages import Call, ToolResult
 from sprag.core.run import SMALL_RESULT, Run
 from sprag.core.tool import Tool, tool
 from sprag.errors import ToolError
-from sprag.tools.effects import EDIT, WRITE, of_edit
+from sprag.tools.effects import EDIT, WRITE
+from sprag.tools.seen import is_news, seen
 from sprag.util.edits import in_style_of, replace_text
 from sprag.util.text import MASK, counted
 
+CHANGED_MEANWHILE = (
+    "{path} was not written, because it has changed since you last saw it, and that change would be lost. "
+    "Read it with read_file, then write it again or use edit_file."
+)
 LONGEST_LINE = 4_000
 LARGEST_EDIT = 50_000_000
 
@@ -24,16 +30,23 @@ Positive = Annotated[int, Field(ge=1)]
 
 
 @tool(read_only=True)
-async def read_file(run: Run, path: str, offset: Annotated[int, Field(ge=0)] = 1, limit: Positive = 2000) -> str:
+async def read_file(
+    run: Run, call: Call, path: str, offset: Annotated[int, Field(ge=0)] = 1, limit: Positive = 2000
+) -> ToolResult:
     """Read a text file.
 
     Args:
         offset: The first line, counted from 1.
         limit: How many lines.
     """
-    real = _existing(run.files.locate(path), path)
+    real = _existing(run.files.locate(path, call=call), path)
     room = await run.room_for_a_result() if real.stat().st_size > SMALL_RESULT else SMALL_RESULT
-    return await asyncio.to_thread(_page, run, real, path, offset, limit, room - 100)
+
+    def read() -> ToolResult:
+        version = seen(run, real, real.read_bytes()) if real.stat().st_size <= LARGEST_EDIT else None
+        return ToolResult(_page(run, real, path, offset, limit, room - 100), seen=version)
+
+    return await asyncio.to_thread(read)
 
 
 def _page(run: Run, real: Path, path: str, offset: int, limit: int, room: int) -> str:
@@ -63,22 +76,28 @@ def _page(run: Run, real: Path, path: str, offset: int, limit: int, room: int) -
 
 def _write_file(run: Run, call: Call, path: str, content: str) -> ToolResult:
     """Create a new file and its folders, or overwrite all of a file."""
-    real = run.files.locate(path, write=True, approved=call.approved)
+    real = run.files.locate(path, write=True, call=call)
     before = _text(real, path) if real.is_file() else None
-    _save(run, call, path, before or "", in_style_of(before, content) if before else content)
+    if before and before != content and is_news(run, real, _bytes(before)):
+        raise ToolError(CHANGED_MEANWHILE.format(path=path))
+    saved = _save(run, call, path, before or "", in_style_of(before, content) if before else content)
     done = "Created" if before is None else "Replaced"
-    return ToolResult(f"{done} {path} ({counted(len(content.splitlines()), 'line')}).", changed=_changed(run, real))
+    text = f"{done} {path} ({counted(len(content.splitlines()), 'line')})."
+    return ToolResult(text, changed=_changed(run, real), seen=seen(run, real, saved))
 
 
 def _edit_file(run: Run, call: Call, path: str, old: str, new: str, replace_all: bool = False) -> ToolResult:
     """Replace exact text in a file. `old` must occur once, unless `replace_all` is true."""
-    real = _existing(run.files.locate(path, write=True, approved=call.approved), path)
+    real = _existing(run.files.locate(path, write=True, call=call), path)
     before = _text(real, path)
     if "\0" in before:
         raise ToolError(f"{path} is a binary or UTF-16 file. Change it with run_bash.")
     after, lines = replace_text(before, old, new, everywhere=replace_all)
-    _save(run, call, path, before, after)
-    return ToolResult(f"Edited {path} at {lines}.", changed=_changed(run, real))
+    # An edit shows the model nothing of the rest of the file.
+    knows_the_rest = not is_news(run, real, _bytes(before))
+    saved = _save(run, call, path, before, after)
+    version = seen(run, real, saved if knows_the_rest else b"")
+    return ToolResult(f"Edited {path} at {lines}.", changed=_changed(run, real), seen=version)
 
 
 write_file = replace(Tool.from_function(_write_file, name=WRITE), describe=of_edit)
@@ -103,10 +122,15 @@ def _text(real: Path, path: str) -> str:
     return real.read_bytes().decode(errors="surrogateescape")
 
 
-def _save(run: Run, call: Call, path: str, before: str, after: str) -> None:
+def _save(run: Run, call: Call, path: str, before: str, after: str) -> bytes:
     if after.count(MASK) > before.count(MASK):
         raise ToolError(f"{MASK} stands for a value that you can't see. Use edit_file on the text around it.")
-    run.files.write(path, after.encode(errors="surrogateescape"), approved=call.approved)
+    run.files.write(path, content := _bytes(after), call)
+    return content
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
 
 
 def _changed(run: Run, real: Path) -> tuple[str, ...]:

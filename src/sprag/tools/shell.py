@@ -5,12 +5,14 @@ from typing import Annotated
 
 from pydantic import Field
 
+from sprag.core.effects import of_command
 from sprag.core.messages import Call, Text, ToolResult
 from sprag.core.run import Run
 from sprag.core.tool import Tool
 from sprag.errors import ToolError
-from sprag.tools.effects import SHELL, of_command
+from sprag.tools.effects import SHELL
 from sprag.util.text import MASK
+from sprag.workspace.boundary import GIT_BRINGS
 
 
 async def _run_bash(
@@ -28,13 +30,15 @@ async def _run_bash(
         raise ToolError("The command did not run, because the sandbox has no network. Call again without `network`.")
     if MASK in command:
         raise ToolError(f"The command did not run: {MASK} stands for a value that you can't see or write.")
-    output = await workspace.run(command, timeout=timeout, network=network, read_only=run.read_only)
+    permits = [*call.permits, GIT_BRINGS]
+    output = await workspace.run(command, timeout=timeout, network=network, read_only=run.read_only, permits=permits)
     printed = output.text.removesuffix("\n") if output.text.strip() else ""
     lines = ["" if printed else "(The command printed nothing.)"]
     if output.exit_code is not None:
         lines.append(f"[exit code {output.exit_code}]")
     content = (Text(printed), Text("\n".join([*lines, *output.notes])))
-    return ToolResult(content, is_error=output.exit_code != 0, exit_code=output.exit_code)
+    failed = output.exit_code != 0 or bool(output.needs_approval)
+    return ToolResult(content, is_error=failed, exit_code=output.exit_code, needs_approval=output.needs_approval)
 
 
 run_bash = replace(Tool.from_function(_run_bash, name=SHELL), obeys_read_only=True, describe=of_command)

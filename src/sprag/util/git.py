@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Self
@@ -32,7 +31,9 @@ class Git:
     isolated: bool = False
     options: tuple[str, ...] = ("-c", "core.fsmonitor=false", "--no-optional-locks")
 
-    def start(self, *args: str, errors: int | IO[bytes] = subprocess.PIPE) -> subprocess.Popen[bytes]:
+    def start(
+        self, *args: str, stdin: int | IO[bytes] = subprocess.PIPE, errors: int | IO[bytes] = subprocess.PIPE
+    ) -> subprocess.Popen[bytes]:
         if self.program is None:
             raise GitError(
                 "git is not installed. Install it, or do without undo, and without the hooks and guards that judge "
@@ -43,7 +44,7 @@ class Git:
             [self.program, *self.options, *args],
             cwd=self.root,
             env=_ISOLATED if self.isolated else own,
-            stdin=subprocess.PIPE,
+            stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=errors,
             # Ctrl-C must not leave one of Sprag's own repositories half written.
@@ -103,6 +104,26 @@ class Repository(Git):
             files.append(Path(os.path.normpath(self.root / hooks)))
         return files
 
+    def worktree_links(self) -> list[Path]:
+        """The `.git` file of each of the repository's linked worktrees."""
+        records = [record for folder in self.folders[-1:] for record in folder.glob("worktrees/*/gitdir")]
+        links = [Path(os.path.normpath(it.parent / os.fsdecode(it.read_bytes()).strip())) for it in records]
+        return [link for link in links if link.name == ".git" and link.is_file() and not link.is_symlink()]
+
+    def head(self) -> str:
+        """The branch that is checked out, as "ref: refs/heads/NAME", or else the commit."""
+        branch = self.ask("symbolic-ref", "--quiet", "HEAD")
+        return f"ref: {branch}" if branch else self.ask("rev-parse", "--verify", "--quiet", "HEAD")
+
+    def settings(self) -> list[tuple[str, str, str]]:
+        """Each setting's scope, key and value, in the order that git reads them."""
+        fields = self.ask("config", "--list", "--show-scope", "-z").split("\0")
+        pairs = [setting.partition("\n") for setting in fields[1::2]]
+        return [
+            (scope, key, value if newline else "true")
+            for scope, (key, newline, value) in zip(fields[::2], pairs, strict=False)
+        ]
+
     def tracks(self, paths: list[Path]) -> set[Path]:
         if not (self.folders and paths):
             return set()
@@ -114,22 +135,11 @@ class Repository(Git):
         return [name.rstrip("/") for name in listed.split("\0") if name and self.folders]
 
     def tips(self) -> tuple[str, ...]:
-        """HEAD, then the latest commits that other refs point to."""
+        """HEAD, then the latest commits that other refs point to, then the stashes."""
         head = self.ask("rev-parse", "--verify", "--quiet", "HEAD") if self.folders else ""
         others = self.ask("rev-list", "--no-walk", "--all").split()[:200] if head else []
-        return tuple(dict.fromkeys([head, *others])) if head else ()
-
-    def ever_had(self, commits: Sequence[str], path: Path, line: str) -> bool:
-        """Whether the file ever had this line, in the history of these commits."""
-        if not commits or "\0" in line:
-            return False
-        search = ["log", "-1", "--format=%h", "--no-textconv", "--no-show-signature", "--ignore-missing", f"-S{line}"]
-        return bool(self.ask("--literal-pathspecs", *search, *commits, "--", str(path)))
-
-    def global_ignores(self) -> bytes:
-        default = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "git" / "ignore"
-        path = Path(self.ask("config", "--global", "--type=path", "core.excludesFile") or default)
-        return path.read_bytes() if os.path.isfile(path) else b""
+        stashes = self.ask("rev-list", "--walk-reflogs", "--max-count=50", "refs/stash").split() if head else []
+        return tuple(dict.fromkeys([head, *others, *stashes])) if head else ()
 
 
 def steering_files_of_nested(dot_git: Path) -> list[Path]:

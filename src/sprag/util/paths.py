@@ -63,8 +63,12 @@ def is_dependency(path: str | PurePath) -> bool:
 
 
 def inside(path: Path, folders: Iterable[Path]) -> bool:
-    # As text, because `is_relative_to` is slow enough to show in the cost of every command.
-    return f"{path}/".startswith(tuple(f"{folder}/".replace("//", "/") for folder in folders))
+    return f"{path}/".startswith(prefixes(folders))
+
+
+def prefixes(folders: Iterable[Path]) -> tuple[str, ...]:
+    """For `startswith`, because `is_relative_to` is slow enough to show in the cost of every command."""
+    return tuple(f"{folder}/".replace("//", "/") for folder in folders)
 
 
 def matcher(globs: str | Iterable[str]) -> GitIgnoreSpec:
@@ -72,6 +76,11 @@ def matcher(globs: str | Iterable[str]) -> GitIgnoreSpec:
         return GitIgnoreSpec.from_lines([globs] if isinstance(globs, str) else globs)
     except (ValueError, re.error) as error:
         raise UsageError(f"{globs!r} is not a gitignore-style pattern: {error}") from None
+
+
+def glob_for(path: Path, top: Path) -> str:
+    """A gitignore-style pattern, from a folder, for just this path."""
+    return "/" + re.sub(r"\s", "?", re.sub(r"[][*?\\]", r"\\\g<0>", os.path.relpath(path, top)))
 
 
 def read_text(path: Path) -> str:

@@ -1,11 +1,16 @@
 """Making text fit to store, send and share: valid Unicode, bounded, and without secrets."""
 
 import hashlib
+import io
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from kingfisher_sdk import Scanner
 
 MASK = "[secret hidden by Sprag]"
 _SECRET_NAME = re.compile(
@@ -33,6 +38,25 @@ _LOOKS_SECRET = re.compile(
 )
 _SHORTEST_SECRET = 6
 _SHORTEST_KEY = 16
+# In CACHE_KEY_PREFIX or TOKEN_LOCATION, the last word says that the value is only a setting.
+_ENDS_IN_A_SECRET = re.compile(
+    r"(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|CREDENTIAL|SALT|PWD?|PIN|PAT|AUTH)S?\d*$", re.IGNORECASE
+)
+_RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{12}|[A-Za-z]{24}")
+_SETTING = re.compile(r"""([\w.-]+)["']?[ \t]*[:=][ \t]*["']?([^\s"',]{6,})""")
+_KEY_LINE = re.compile(r"^[A-Za-z\d+/]{16,}=*(?=\r?$)", re.MULTILINE)
+# The scanner knows vendors' tokens. These have no vendor: a key, a password or token in a URL, and a header's value.
+_SHAPES = [
+    r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn])+((?:[\w-]+: .*\s+)*[A-Za-z\d+/=]{16}"
+    r"(?:[A-Za-z\d+/=]|\\[rn]|\s+(?=\S{16}|\S+\s+-----END))*)",
+    r"://[^/\s:@]{0,99}:(?=[^/\s@]{0,200}\d)((?![$%{<\[])[^/\s@\"'{}]{8,200})@",
+    r"://(?=[\w-]{0,200}\d)([\w-]{20,200})(?::[\w-]*)?@",
+    r"(?i:authorization: (?:basic|bearer|token)) (?=[\w+/.=-]{0,200}\d)([\w+/.=-]{16,})",
+]
+_HAS_A_SHAPE = [(sign, re.compile(shape)) for sign, shape in zip(("PRIVATE KEY", "@", "@", ": "), _SHAPES, strict=True)]
+# Starting the scanner takes a moment, so it waits for the first text with a long word that is no commit's id.
+_MAY_BE_A_TOKEN = re.compile(r"[\w-]{20,}", re.ASCII)
+_A_HASH = re.compile(r"[\da-f-]+")
 T = TypeVar("T")
 
 
@@ -99,11 +123,54 @@ def _can_hide_anywhere(value: str) -> bool:
     return len(value) >= _SHORTEST_SECRET and not _WELL_KNOWN.fullmatch(value)
 
 
-def _secret_texts(name: str, value: str) -> set[str]:
-    found = {password for password in _URL_PASSWORD.findall(value) if _can_hide_anywhere(password)}
-    if _can_hide_anywhere(value):
-        return found | {value, *(line for line in value.splitlines() if len(line) >= _SHORTEST_KEY)}
-    return {f"{name}={quote}{value}{quote}" for quote in ("", "'", '"')} if value else set()
+def secrets_among(values: Mapping[str, str], is_in_source: Callable[[str], bool]) -> set[str]:
+    """What to hide, given the values in secret files with their names. Ordinary words are hidden only where set."""
+    found = set()
+    for value, name in values.items():
+        found |= {password for password in _URL_PASSWORD.findall(value) if _is_secret("PASSWORD", password)}
+        is_a_word = bool(_PLAIN.fullmatch(value))
+        if _is_secret(name, value) and not (is_a_word and is_in_source(value)):
+            found |= {value, *(line for line in value.splitlines() if len(line) >= _SHORTEST_KEY)}
+        elif value and _ENDS_IN_A_SECRET.search(name):
+            found |= {f"{name}={quote}{value}{quote}" for quote in ("", "'", '"')}
+    return found
+
+
+def _is_secret(name: str, value: str) -> bool:
+    if not _can_hide_anywhere(value):
+        return False
+    if _PLAIN.fullmatch(value):
+        return bool(_ENDS_IN_A_SECRET.search(name))
+    return bool(_SECRET_NAME.search(name) or _RANDOM.search(value))
+
+
+def values_in(text: str) -> dict[str, str]:
+    """The values in a secret file, each with its name, whether it is written as `.env`, JSON, YAML, INI or a key."""
+    from dotenv.parser import parse_stream
+
+    found = {value: name for name, value in _SETTING.findall(text) if _ENDS_IN_A_SECRET.search(name)}
+    found |= dict.fromkeys([*passwords_in(text), *_KEY_LINE.findall(text)], "PASSWORD")
+    return found | {it.value: it.key for it in parse_stream(io.StringIO(text)) if it.key and it.value}
+
+
+@cache
+def _scanner() -> "Scanner":
+    from kingfisher_sdk import Scanner
+
+    return Scanner(base64=False)
+
+
+@lru_cache(maxsize=8)
+def _tokens_in(text: str) -> set[str]:
+    """What has the shape of a credential."""
+    found = {token for sign, shape in _HAS_A_SHAPE if sign in text for token in shape.findall(text)}
+    if any(_RANDOM.search(word) and not _A_HASH.fullmatch(word) for word in _MAY_BE_A_TOKEN.findall(text)):
+        # Its generic rules go by a variable's name, and so take ordinary code for secrets.
+        findings = [
+            it for it in _scanner().scan(text) if "generic" not in it.rule_id and "private-key" not in it.rule_id
+        ]
+        found |= {it.secret for it in findings if it.visible and _RANDOM.search(it.secret)}
+    return found
 
 
 def _replace(text: str, secrets: Iterable[str]) -> str:
@@ -124,7 +191,7 @@ class Secrets:
     def add_named(self, values: Mapping[str, str]) -> None:
         found = []
         for name, value in values.items():
-            if _SECRET_NAME.search(name) and not os.path.exists(value):
+            if _SECRET_NAME.search(name) and _is_secret(name, value) and not os.path.exists(value):
                 found.append(value.removeprefix("Bearer "))
             found += _URL_PASSWORD.findall(value)
         self.add(found)
@@ -137,10 +204,7 @@ class Secrets:
         """Hide long keys in text that is to be recorded. A short password may be a word of the task."""
         return _replace(valid(text), self._keys)
 
-    def mask(self, text: str, from_files: Mapping[str, str]) -> str:
+    def mask(self, text: str, from_files: Iterable[str] = ()) -> str:
         """Hide every secret in text from outside, such as a result: short ones too, and those `from_files`."""
-        secrets = set(self._all)
-        for value, name in from_files.items():
-            if _SECRET_NAME.search(name) or not (len(value) < _SHORTEST_SECRET or _PLAIN.fullmatch(value)):
-                secrets |= _secret_texts(name, value)
-        return _replace(clean(text), secrets)
+        text = _replace(clean(text), {*self._all, *from_files})
+        return _replace(text, _tokens_in(text))

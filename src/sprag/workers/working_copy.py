@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sprag.agent import Agent
-from sprag.core.events import Applied, Event, FilesChanged, OutputKept, WorkspaceBuilt
+from sprag.core.events import Applied, Event, FilesChanged, OutputKept, WorkspaceBuilt, WorkspaceShipped
 from sprag.core.run import Run
+from sprag.errors import Conflict
 from sprag.util.git import Repository
-from sprag.util.paths import INSTALLED, private_folder, run_folder, state_folder
+from sprag.util.paths import INSTALLED, private_folder, project_root, run_folder, state_folder
 from sprag.util.text import batched, short_hash, some
 from sprag.workspace.apply import ChangedMeanwhile, apply
 from sprag.workspace.checkpoints import hold_workspace, objects_of
@@ -107,6 +108,7 @@ class Application:
 
 def apply_to_original(run: Run, workspace: Path) -> Application:
     """Make the run's changes in the original workspace, all of them or none. Each is applied once."""
+    _require_same_branch(StoredTree(run.journal, run.id).shipped, Repository.at(project_root(workspace)))
     net = unapplied(run.journal, run.id)
     wanted = [c for c in net if can_store(c.name, c.before) and can_store(c.name, c.after)]
     # A deleted file may have been moved into something that can't be stored, and then the project's is the only copy.
@@ -123,3 +125,12 @@ def apply_to_original(run: Run, workspace: Path) -> Application:
     paths = [change.path for change in wanted if not change.of_a_folder]
     run.record(Applied(paths=tuple(paths)), durable=True)
     return Application(paths, [], left)
+
+
+def _require_same_branch(shipped: WorkspaceShipped, repository: Repository) -> None:
+    """The branch must be the one that the run started on. If that has no name, its commit must be in HEAD's history."""
+    then, now = shipped.branch or shipped.commit, repository.head() if repository.folders else ""
+    is_named = then.startswith("ref: ")
+    if then and then != now and (is_named or repository.ask("merge-base", then, "HEAD") != then):
+        was, current = (name.removeprefix("ref: refs/heads/") for name in (then, now))
+        raise Conflict(f"Nothing was applied: the run was made on {was}, and the project is on {current}. Switch back.")

@@ -3,6 +3,7 @@
 import os
 import secrets
 import stat
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -11,8 +12,8 @@ from pathlib import Path, PurePath
 from sprag.core.effects import Change, Entry
 from sprag.errors import SpragError
 from sprag.util.text import some
-from sprag.workspace.objects import missing
-from sprag.workspace.tree import LARGEST_COPY, Blobs, Tree, blob_id, read_entry, with_contents
+from sprag.workspace.objects import Objects, missing
+from sprag.workspace.tree import LARGEST_COPY, Blobs, Tree, blob_id, large_entry, read_entry, with_contents
 
 
 class ChangedMeanwhile(SpragError):
@@ -33,11 +34,21 @@ def apply(root: Path, changes: Sequence[Change], blobs: Blobs, *, skip_conflicts
         raise ChangedMeanwhile(sorted(conflicts))
     possible = [change for change in changes if change.path not in conflicts]
     needed = [replace(change, before=now.get(change.name)) for change in possible]
+    needed = [change for change in needed if change.before != change.after]
     try:
-        _write(root, [change for change in needed if change.before != change.after], blobs)
+        _write(root, [change for change in needed if not _of_the_mode(change)], blobs)
+        for change in sorted(needed, key=lambda change: PurePath(change.name), reverse=True):
+            if change.after and (change.after.is_folder or _of_the_mode(change)):
+                (root / change.name).chmod(stat.S_IMODE(change.after.mode))
     except OSError as error:
         raise SpragError(f"Nothing was changed, because a file in {root} couldn't be written: {error}") from None
     return possible
+
+
+def _of_the_mode(change: Change) -> bool:
+    """Whether a large file differs in its mode alone."""
+    before, after = change.before, change.after
+    return bool(before and after and after.skipped and before.skipped == after.skipped)
 
 
 def _read(root: Path, names: Iterable[str]) -> Tree:
@@ -52,6 +63,8 @@ def _read(root: Path, names: Iterable[str]) -> Tree:
             found[name] = Entry(status.st_mode, skipped="" if stat.S_ISDIR(status.st_mode) else "unread")
             if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFLNK) and status.st_size <= LARGEST_COPY:
                 found[name] = read_entry(root / name, status.st_mode)[0]
+            elif stat.S_ISREG(status.st_mode):
+                found[name] = large_entry(status)
     return found
 
 
@@ -93,6 +106,11 @@ def _write(root: Path, changes: Sequence[Change], blobs: Blobs) -> None:
                 raise missing(change.after.blob)
             drafts[change.name] = _create(temporary(change.name), change.after, data)
 
+        for change in ordered:
+            if change.after and change.after.skipped and not change.after.is_folder:
+                assert isinstance(blobs, Objects)
+                drafts[change.name] = _create_large(temporary(change.name), change.after, blobs)
+
         with ExitStack() as rollback:
             for change in reversed(ordered):
                 if change.before and not change.before.is_folder:
@@ -106,10 +124,6 @@ def _write(root: Path, changes: Sequence[Change], blobs: Blobs) -> None:
                 elif change.after:
                     _make_folder(root / change.name, rollback)
             rollback.pop_all()
-
-    for change in reversed(ordered):
-        if change.after and change.after.is_folder:
-            (root / change.name).chmod(stat.S_IMODE(change.after.mode))
 
 
 def _unlock(folder: Path, relock: ExitStack) -> None:
@@ -127,6 +141,16 @@ def _create(path: Path, entry: Entry, data: bytes) -> Path:
         path.touch(0o600)
         path.write_bytes(data)
         path.chmod(stat.S_IMODE(entry.mode))
+    return path
+
+
+def _create_large(path: Path, entry: Entry, objects: Objects) -> Path:
+    """Write a large file with its old time of modification, by which it is known again."""
+    path.touch(0o600)
+    with path.open("wb") as file:
+        objects.write_out(entry.copy, file)
+    path.chmod(stat.S_IMODE(entry.mode))
+    os.utime(path, ns=(time.time_ns(), int(entry.skipped.partition("@")[2])))
     return path
 
 

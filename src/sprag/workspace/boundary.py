@@ -1,54 +1,69 @@
-"""One boundary for the shell and the file tools: what may be written, read or seen, and what a refusal is told."""
+"""One boundary for the shell and the file tools: what may be written, what read, and what is hidden."""
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from sprag.core.protocols import Output
+from pathspec import GitIgnoreSpec
+
+from sprag.core.messages import Call
 from sprag.errors import ToolError, UsageError
 from sprag.util.git import Repository, steering_files_of_nested
-from sprag.util.paths import CACHES, DEPENDENCIES, HARNESS_FILES, child, from_root, inside, matcher, state_folder
+from sprag.util.paths import (
+    HARNESS_FILES,
+    child,
+    from_root,
+    inside,
+    matcher,
+    prefixes,
+    state_folder,
+)
 from sprag.workspace import toolchains
+from sprag.workspace.survey import matching, survey
 
 TierName = Literal["auto", "bubblewrap", "landlock", "sandbox-exec", "off"]
 
-SECRET_GLOBS: tuple[str, ...] = (".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc", ".git-credentials")
-SECRET_GLOBS += tuple(
-    f"!{glob}" for word in ("example", "sample", "template", "dist") for glob in (f".env*.{word}", f"{word}.env")
+SECRET_GLOBS: tuple[str, ...] = (
+    *[
+        ".env",
+        ".env.*",
+        "*.env",
+        ".envrc",
+        ".netrc",
+        ".pypirc",
+        ".git-credentials",
+        ".pgpass",
+        ".htpasswd",
+        "*.tfstate",
+    ],
+    *["id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "*.p12", "*.pfx", "*.tfstate.backup", "kubeconfig"],
+    *["**/.aws/credentials", "**/.kube/config", "**/.docker/config.json", "**/.cargo/credentials*"],
+    *(f"!{glob}" for word in ("example", "sample", "template", "dist") for glob in (f".env*.{word}", f"{word}.env")),
 )
 _secret_names = matcher(SECRET_GLOBS)
-_NPM_TOKEN = re.compile(rb"_(auth\w*|password) *= *[^\s$]")
-_NOT_SURVEYED = {".git", ".claude", ".sprag", "target", *CACHES, *(DEPENDENCIES - {"venv"})}
-_MOST_FOLDERS_SURVEYED = 50_000
+_MAY_BE_SECRET = re.compile(r"env|^\.|^id_|\.p12|\.pfx|tfstate|config|credentials")
+# Files with these names are secret only if they hold a key or a token.
+_MAY_HOLD_A_KEY = re.compile(r"\.(pem|key|p8|ppk|npmrc)$|^id_|^[^.]*key[^.]*$|(key|cred|secret|account|auth).*\.json$")
+_A_KEY = re.compile(rb"PRIVATE KEY( BLOCK)?-----|PuTTY-User-Key|_(auth\w*|password) *= *[^\s$]|\A[0-9a-f]{32}\s*\Z")
+_A_CREDENTIAL = re.compile(rb'"(client_secret|refresh_token|password|access_token)"\s*:\s*"[^"\s]{12}')
+# The permits that a check can give a call.
+DESTROY, ASKED_PATHS, GIT_BRINGS = "destroy", "asked paths", "git brings"
+# Stands in for a call that has yet to be approved, to learn where it would write.
+IF_APPROVED = Call("", "", approved=True, permits=(ASKED_PATHS,))
 _PART_OF_HARNESS = "it is part of the harness that you work in"
 
 
-_DENIED = r"Read-only file system|Permission denied|Operation not permitted|Device or resource busy|EACCES|EROFS"
-_OFFLINE = (
+REFUSAL = r"Read-only file system|Permission denied|Operation not permitted|Device or resource busy|EACCES|EROFS"
+OFFLINE = (
     r"Network is unreachable|failure in name resolution|Could not resolve|Name or service not known|EAI_AGAIN|"
     r"ENOTFOUND|ENETUNREACH|Connection refused|Failed to connect|Couldn't connect|Could not connect|dns error|"
     r"Temporary failure resolving|nodename nor servname"
 )
-_SOCKETS = r"socket|listen|connect|bind|urlopen|/dev/tcp|/dev/udp"
-_MISSING = re.compile(
-    r"(?<![\w.])((?:\.\.)?/[^\s:'\"]+)['\"]?: (?:\[Errno 2\] )?(?:No such file|Directory nonexistent)"
-    r"|No such file or directory: '(/[^']+)'"
-)
-DENIED = (
-    "The sandbox may have caused this. Commands can write only in {places}. "
-    "The user's other files and secrets are hidden. The harness's own files (such as AGENTS.md) "
-    "can't be changed, nor the folders that hold them moved."
-)
-OUTSIDE = "{path} is outside the sandbox. Commands start in the workspace, so use a relative path, such as {name}"
-NO_NETWORK = "The sandbox has no network. If the command needs it, call again with network=true."
-NO_LOOPBACK = (
-    "Under Landlock even a loopback server counts as network. Installing bubblewrap cures that: tell the user."
-)
-_NOT_STARTED = re.compile(r"^bash: line \d+: (.{1,250}): Permission denied$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -63,8 +78,35 @@ class Sandbox:
 
 
 @dataclass(frozen=True)
+class PathRule:
+    """Keeps the agent from writing the paths that match a glob, and if it `hides` them, from reading them.
+
+    The glob is gitignore-style, from `base`. If the rule `asks`, a call with the permit for that is let through.
+    """
+
+    base: Path
+    glob: str
+    hides: bool
+    asks: bool
+    reason: str
+
+    @cached_property
+    def _spec(self) -> GitIgnoreSpec:
+        return matcher(self.glob)
+
+    def matches(self, path: str | Path) -> bool:
+        [base] = prefixes([self.base])
+        name = f"{path}/" if os.path.isdir(path) else str(path)
+        return name.startswith(base) and self._spec.match_file(name.removeprefix(base))
+
+
+@dataclass(frozen=True)
 class Policy:
-    """The boundary for one command, as the tiers take it. `hidden` and `protected` override the folders."""
+    """The boundary for one command, as the tiers take it. `hidden` and `protected` override the folders.
+
+    The rest is for the tracker, which listens at the descriptor `tracker`, if there is one. Only git may write what is
+    `lent`, and nothing may open what is `unreadable`. Destroying the files of `repositories` takes a permit.
+    """
 
     writable: Sequence[Path]
     readable: Sequence[Path]
@@ -73,6 +115,20 @@ class Policy:
     temporary: Path
     folder: Path
     network: bool
+    tracker: int = -1
+    lent: Sequence[Path] = ()
+    unreadable: Sequence[Path] = ()
+    repositories: Sequence[Path] = ()
+    rules: Sequence[PathRule] = ()
+    permits: Collection[str] = ()
+
+
+class Access(NamedTuple):
+    """What a command is about to do at a path. One that is to "replace" it has the `source` that is moved there."""
+
+    kind: str
+    path: str
+    source: str = ""
 
 
 @dataclass(frozen=True)
@@ -86,6 +142,8 @@ class Tier:
 
     name = "off"
     has_loopback = True
+    hides_in_the_workspace = True
+    tracks_writes = False
 
     @contextmanager
     def wrap(self, argv: Sequence[str], policy: Policy) -> Iterator[Launch]:
@@ -96,9 +154,26 @@ class Tier:
         return list(policy.protected)
 
 
-def is_secret(name: str) -> bool:
-    name = name.lower()
-    return ("env" in name or name.startswith(".")) and _secret_names.match_file(name)
+def is_secret(path: str | Path) -> bool:
+    """Whether a file is secret by its name."""
+    folder, name = os.path.split(str(path).lower())
+    # A folder named .env is a virtualenv, and what is in it is no secret.
+    own = name if "env" in os.path.basename(folder) else f"{os.path.basename(folder)}/{name}".lstrip("/")
+    return bool(_MAY_BE_SECRET.search(name)) and _secret_names.match_file(own)
+
+
+def holds_secrets(path: str | Path) -> bool:
+    """Whether a file is secret by its name, or by what is in it."""
+    if is_secret(path):
+        return not os.path.isdir(path)
+    if not (_MAY_HOLD_A_KEY.search(name := os.path.basename(path).lower()) and os.path.isfile(path)):
+        return False
+    with suppress(OSError), open(path, "rb") as file:
+        start = file.read(20_000)
+        return b"\0" not in start and bool(
+            _A_KEY.search(start) or (name.endswith(".json") and _A_CREDENTIAL.search(start))
+        )
+    return False
 
 
 def likely_path(path: Path, root: Path) -> str:
@@ -126,42 +201,44 @@ class Boundary:
             *toolchains.system_folders(),
             *toolchains.toolchain_folders(project, root),
             *([project] if child(project, ".git") or child(project, "sprag.toml") else []),
+            # Unless git can see these, it takes the user's other worktrees for deleted, and prunes them.
+            *self.repository.worktree_links(),
             *_folders(sandbox.read, project),
             outputs,
         ]
         self.private = list(private)
+        self.rules: dict[PathRule, set[Path]] = {}
+        self._top = project if project in self.readable and root.is_relative_to(project) else root
         self._system_secrets = toolchains.system_secrets()
         self._own = [root, *private, outputs]
         self._near = from_root(project, root)
-        self._secrets: set[Path] = set()
-        self._harness = [root / name for name in HARNESS_FILES] + self.repository.steering_files()
         self._reasons: dict[Path, str] = {}
-        self._survey(project if project in self.readable and root.is_relative_to(project) else root)
+
+        found = survey(self._top, self.repository, holds_secrets)
+        self._secrets = found.secrets
+        self._harness = [*(root / name for name in HARNESS_FILES), *found.harness]
+        self._steering = [*self.repository.steering_files(), *found.steering]
+        self.repositories = [*self.repository.folders, *found.repositories]
         # Hiding a tracked file would only break git, which can show it anyway. Its values are still masked.
         self._tracked = self.repository.tracks(sorted(self._secrets))
 
-    def _survey(self, top: Path) -> None:
-        """Find the secret files and the harness's files that lie deeper in the tree."""
-        names = {name.lower() for name in HARNESS_FILES}
-        for count, (folder, folders, files) in enumerate(os.walk(top)):
-            if count > _MOST_FOLDERS_SURVEYED:
-                raise UsageError(f"{top} has over {_MOST_FOLDERS_SURVEYED:,} folders. Work in a smaller one.")
-            self._secrets.update(Path(folder, name) for name in files if is_secret(name))
-            npmrc = Path(folder, ".npmrc")
-            is_readable = ".npmrc" in files and os.access(npmrc, os.R_OK) and npmrc.is_file()
-            if is_readable and _NPM_TOKEN.search(npmrc.read_bytes()):
-                self._secrets.add(npmrc)
-            self._harness += [Path(folder, name) for name in (*files, *folders) if name.lower() in names]
-            if folder != str(self.repository.root) and ".git" in (*files, *folders):
-                self._harness += steering_files_of_nested(Path(folder, ".git"))
-            folders[:] = [name for name in folders if name not in _NOT_SURVEYED and "pyvenv.cfg" not in files]
-
-    def note_changes(self, names: Sequence[str]) -> None:
-        """Take in files that have changed since the survey."""
-        self._secrets.update(self.root / name for name in names if is_secret(os.path.basename(name)))
+    def note_changes(self, names: Sequence[str], *, by_others: bool) -> None:
+        """Take in files that have changed since the survey. A key that the agent made itself is no secret."""
+        test = holds_secrets if by_others else is_secret
+        self._secrets.update(self.root / name for name in names if test(f"{self.root}/{name}"))
+        for rule, paths in self.rules.items():
+            paths.update(self.root / name for name in names if rule.matches(f"{self.root}/{name}"))
 
     def protect(self, path: Path, reason: str) -> None:
         self._reasons[Path(os.path.normpath(path))] = reason
+
+    def restrict(self, rule: PathRule) -> set[Path]:
+        """Apply a rule, and return the files of it that git tracks."""
+        if rule not in self.rules:
+            self.rules[rule] = matching(rule.base, rule.glob, rule.matches, self._top, [*self.writable, *self.readable])
+        tracked = self.repository.tracks([path for path in self.rules[rule] if path.is_relative_to(self._top)])
+        self._tracked |= tracked
+        return tracked
 
     def secret_files(self) -> list[Path]:
         nearby = {
@@ -169,19 +246,62 @@ class Boundary:
         }
         return sorted({path.resolve() for path in self._secrets | nearby if path.is_file()})
 
-    def hidden(self) -> list[Path]:
-        hidden = [*self._system_secrets, *(path for path in self.secret_files() if path not in self._tracked)]
-        return [path for path in (*hidden, state_folder()) if inside(path, [*self.writable, *self.readable])]
+    def policy(self, tier: Tier, temporary: Path, permits: Collection[str], *, read_only: bool, lends: bool) -> Policy:
+        """The boundary for one command. If it `lends`, git may write protected files, which are checked afterwards."""
+        rules = [rule for rule in self.rules if not (rule.asks and ASKED_PATHS in permits)]
+        ruled = [path for rule in rules for path in self.rules[rule] if os.path.lexists(path)]
+        denied = [path for rule in rules if rule.hides for path in self.rules[rule] if os.path.lexists(path)]
+        secrets = self.secret_files()
+        hidden = [*self._system_secrets, *(path for path in secrets if path not in self._tracked), *denied]
+        hidden = [path for path in (*hidden, state_folder()) if inside(path, [*self.writable, *self.readable])]
 
-    def protected(self) -> list[Path]:
-        """The paths, existing or not, that commands must leave as they are; and what any link among them leads to."""
-        paths = [*self._harness, *self._reasons, *self.secret_files()]
-        if not self.repository.folders:
-            paths += steering_files_of_nested(self.root / ".git")
-        paths += [Path(os.path.realpath(path)) for path in paths]
-        return [path for path in dict.fromkeys(paths) if inside(path, self.writable) and path not in self.writable]
+        unreadable = []
+        if tier.tracks_writes:
+            # To git, a tracked file that a mount hides would seem deleted. So the tracker stops those reads.
+            unreadable = [path for path in denied if any(inside(file, [path]) for file in self._tracked)]
+            if not tier.hides_in_the_workspace:
+                unreadable += [path for path in hidden if inside(path, self.writable)]
+            hidden = [path for path in hidden if path not in unreadable]
 
-    def locate(self, path: str, *, write: bool) -> Path:
+        protected = self._with_targets([*self._harness, *self._reasons, *secrets, *ruled, *self._steering_files()])
+        fixed = self._with_targets([*hidden, *(set(secrets) - self._tracked), *self._steering_files()])
+        lent = {path for path in set(protected) - set(fixed) if lends and inside(path, [self.root])}
+        return Policy(
+            writable=self.private if read_only else self.writable,
+            readable=[*self.writable, *self.readable] if read_only else self.readable,
+            hidden=hidden,
+            protected=[] if read_only else [path for path in protected if path not in lent],
+            temporary=temporary,
+            folder=self.root,
+            network=False,
+            lent=list(lent),
+            unreadable=unreadable,
+            repositories=self.repositories,
+            rules=rules,
+            permits=permits,
+        )
+
+    def only_for_git(self, names: Sequence[str]) -> list[str]:
+        """Those of the files that a command may change only by having git bring them."""
+        kept = prefixes(self._with_targets([*self._harness, *self._reasons, *(self._secrets & self._tracked)]))
+        folded, rules = tuple(map(str.lower, kept)), [rule for rule in self.rules if not rule.asks]
+        paths = {name: f"{self.root}/{name}" for name in names}
+        return [
+            name
+            for name, path in paths.items()
+            if f"{path}/".lower().startswith(folded) or any(rule.matches(path) for rule in rules)
+        ]
+
+    def _steering_files(self) -> list[Path]:
+        return self._steering + ([] if self.repository.folders else steering_files_of_nested(self.root / ".git"))
+
+    def _with_targets(self, paths: Sequence[Path]) -> list[Path]:
+        """Those of the paths that a command could write, existing or not, and what the links among them lead to."""
+        writable = prefixes(self.writable)
+        found = dict.fromkeys([*paths, *(Path(os.path.realpath(path)) for path in paths)])
+        return [path for path in found if str(path).startswith(writable) and path not in self.writable]
+
+    def locate(self, path: str, *, write: bool, permits: Collection[str] = ()) -> Path:
         try:
             real = Path(os.path.realpath(self.root / os.path.expanduser(path)))
         except ValueError:
@@ -192,15 +312,18 @@ class Boundary:
                 f"{path} is outside the workspace, which is {self.root}. "
                 f"Use a path relative to the workspace, such as {likely_path(real, self.root)}"
             )
-        secret = real.is_file() and (is_secret(real.name) or real in self.secret_files())
+        secret = real.is_file() and (is_secret(real) or real in self.secret_files())
         if secret or inside(real, self._system_secrets):
             raise ToolError(f"{path} holds secrets, so the sandbox hides it. Ask the user if it must change.")
+        for rule in self.rules:
+            if (write or rule.hides) and rule.matches(real) and not (rule.asks and ASKED_PATHS in permits):
+                raise ToolError(f"You can't {'write' if write else 'read'} {path}, because {rule.reason}.")
         return real
 
     def why_protected(self, path: Path) -> str | None:
         """Why a path is read-only, if it is. Paths are compared without letter case, as on macOS."""
         folded = Path(str(path).lower())
-        for protected in self.protected():
+        for protected in self._with_targets([*self._harness, *self._reasons, *self._steering_files()]):
             if folded.is_relative_to(str(protected).lower()):
                 return self._reasons.get(protected, _PART_OF_HARNESS)
         names = {".git", *(name.lower() for name in HARNESS_FILES)}
@@ -214,26 +337,3 @@ def _folders(names: Sequence[str | Path], project: Path) -> list[Path]:
     if missing := [folder for folder in folders if not folder.exists()]:
         raise UsageError(f"The sandbox is set to allow {missing[0]}, which doesn't exist.")
     return folders
-
-
-def explain_denials(output: Output, policy: Policy, root: Path, home: Path, *, has_loopback: bool) -> list[str]:
-    """Say when the sandbox caused a failure, so that the model doesn't hunt for a bug that isn't there."""
-    text = output.text[:5000] + output.text[5000:][-5000:]
-    # A shell line can succeed as a whole although one of its commands was refused.
-    if output.exit_code == 0 and not re.search(rf"^\w+: .*({_DENIED}|{_OFFLINE})", text, re.M):
-        return []
-    refusal = _NOT_STARTED.search(text) if output.exit_code == 126 else None
-    # A script that isn't executable is refused outside the sandbox too.
-    if refusal and os.path.isfile(root / refusal[1]) and not os.access(root / refusal[1], os.X_OK):
-        text = text.replace(refusal[0], "")
-    denied = re.search(_DENIED, text)
-    no_sockets = not has_loopback and denied and re.search(_SOCKETS, text, re.IGNORECASE)
-    if not policy.network and (no_sockets or re.search(_OFFLINE, text)):
-        return [NO_NETWORK if has_loopback else f"{NO_NETWORK} {NO_LOOPBACK}"]
-    missing = [Path(os.path.normpath(root / (first or second))) for first, second in _MISSING.findall(text)]
-    unseen = [
-        path for path in missing if inside(path, [home]) or not inside(path, [*policy.writable, *policy.readable])
-    ]
-    if denied or any(inside(path, [home]) or os.path.lexists(path) for path in unseen):
-        return [DENIED.format(places=f"{root} and $TMPDIR" if root in policy.writable else "$TMPDIR")]
-    return [OUTSIDE.format(path=unseen[0], name=likely_path(unseen[0], root))] if unseen else []

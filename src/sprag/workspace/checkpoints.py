@@ -1,35 +1,36 @@
-"""Checkpoints: copies of the workspace in a git directory of Sprag's own, and a record of what each call changed.
-
-The events go to the top run, so that its diff and its undo cover its children.
-"""
+"""Checkpoints: copies of the workspace in a git directory of Sprag's own, and what changed between two of them."""
 
 import asyncio
 import marshal
 import os
+import shutil
 import sqlite3
 import stat
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from pydantic import TypeAdapter
 
-from sprag.core.effects import Change, Entry, merged
-from sprag.core.events import CheckpointTaken, Event, FilesChanged
+from sprag.core.effects import Change, Entry, GitChange
+from sprag.core.events import CheckpointTaken, FilesChanged
 from sprag.core.messages import Call
-from sprag.core.run import Run, View
+from sprag.core.run import Run
 from sprag.errors import RunBusy
-from sprag.util.git import Repository
-from sprag.util.paths import locked, private_folder, state_folder, workspace_state
+from sprag.util.paths import CACHES, locked, private_folder, state_folder, workspace_state
 from sprag.util.programs import trusted_program
 from sprag.util.text import short_hash, some
+from sprag.workspace.authorship import Authorship
+from sprag.workspace.boundary import Boundary
 from sprag.workspace.objects import Import, Objects
-from sprag.workspace.tree import LARGEST_COPY, Scanner, Stamp, Tree, advance, born_before, read_entry
+from sprag.workspace.provenance import Provenance
+from sprag.workspace.tree import LARGEST_COPY, Scanner, Stamp, Tree, advance, born_before, large_entry, read_entry
 
 FORMAT = 1
 _SCHEMA = """
@@ -40,7 +41,9 @@ PRAGMA synchronous = NORMAL;
 """
 _UNSURE: Stamp = (0, 0, 0, 0)
 _GRACE_NS = 3_000_000_000
-_changes = TypeAdapter(list[Change])
+_MOST_COPIES = 1000
+_REPACK_AFTER = 16_000_000
+_findings = TypeAdapter(tuple[list[Change], list[GitChange], bool])
 
 
 def store_folder(root: Path) -> Path:
@@ -54,6 +57,11 @@ def objects_of(root: Path) -> Objects:
 
 def run_ref(run_id: str) -> str:
     return f"refs/runs/{short_hash(run_id)}"
+
+
+def kept_refs(run_id: str) -> str:
+    """The folder of the refs to what was copied between a run's checkpoints."""
+    return f"refs/kept/{short_hash(run_id)}"
 
 
 def hold_workspace(root: Path, held: ExitStack) -> None:
@@ -73,21 +81,23 @@ class CheckpointStore:
     `seen.db` remembers the last checkpoint, and which run's call is under way, so that a crash loses neither.
     """
 
-    def __init__(
-        self, root: Path, run_id: str, repository: Repository, notice: Callable[[Sequence[str]], None]
-    ) -> None:
+    def __init__(self, root: Path, run_id: str, boundary: Boundary) -> None:
         self.root = root
         self.folder = store_folder(root)
-        self.objects = Objects(self.folder / "git", repository.program)
+        self.repository = boundary.repository
+        self.objects = Objects(self.folder / "git", self.repository.program)
+        # While a checkpoint is open, this takes the notes on who writes what.
+        self.authorship: Authorship | None = None
         self._run_id = run_id
-        self.repository = repository
-        self._notice = notice
-        self._scanner = Scanner(root, self._is_left_out)
+        self.boundary = boundary
+        self._scanner = Scanner(root, self._may_leave_out)
         self._held = ExitStack()
         self._mutex = threading.Lock()
         self._stamps: dict[str, Stamp] = {}
         self._entries: Tree = {}
         self._skipped: set[str] = set()
+        self._copies: dict[tuple[str, str], str] = {}
+        self._copies_made = self._rewritten = 0
         self._has_ref: bool | None = None
 
     def close(self) -> None:
@@ -120,6 +130,10 @@ class CheckpointStore:
     def _set(self, name: str, value: str) -> None:
         self._db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", [name, value])
 
+    def enter_also(self, names: Iterable[str]) -> None:
+        """From now on, copy the dependency and build folders that have these names."""
+        self._scanner.wanted.update(names)
+
     def pin(self, names: Iterable[str]) -> None:
         """From now on, copy these files even if they lie in a folder that is left out."""
         self._scanner.pinned.update(names)
@@ -131,19 +145,79 @@ class CheckpointStore:
             self._snapshot(commit_anyway=first)
             self._set("under way", f"{token} {self._run_id}")
             self._set("begun", str(time.time_ns()))
+            self.authorship, self._copies_made = Authorship(self), 0
             self.beat()
             too_big = set(self._scanner.oversized)
             if first:
-                too_big |= {name for name, entry in self._entries.items() if entry.skipped and not entry.is_folder}
+                too_big |= {name for name, entry in self._entries.items() if not (entry.is_folder or entry.can_be_held)}
             return self._fact("tree"), self.repository.tips() if first else (), sorted(too_big)
 
-    def end(self, token: str) -> list[Change]:
-        """What has changed since `begin`, even if a crash came between."""
+    def end(self, token: str) -> tuple[list[Change], list[GitChange], bool]:
+        """What the agent has changed since `begin`, in files and in git, and whether that is a guess.
+
+        It is found even if a crash came between.
+        """
         with self._mutex, self._db:
             if self._fact("under way"):
                 self._snapshot(commit_anyway=False)
-            found_for, _, text = self._fact(f"changes {self._run_id}").partition(" ")
-            return _changes.validate_json(text) if found_for == token else []
+            found_for, _, text = self._fact(f"findings {self._run_id}").partition(" ")
+            return _findings.validate_json(text) if found_for == token else ([], [], False)
+
+    def is_left_out(self, path: str) -> bool:
+        """Whether checkpoints will never look at what is in this folder."""
+        name = path.removeprefix(f"{self.root}/")
+        return name == path or self.entry_for(f"{name}/*") != f"{name}/*"
+
+    def entry_for(self, name: str) -> str:
+        """The name itself, or the left-out folder that it is in. Files in a folder that is merely too big count."""
+        if name in self._scanner.pinned or name.partition("/")[0] in self._scanner.oversized:
+            return name
+        parts = name.split("/")
+        for depth, part in enumerate(parts[:-1], start=1):
+            if part in CACHES or part == ".git" or "/".join(parts[:depth]) in self._skipped:
+                return "/".join(parts[:depth])
+        return name
+
+    def entry_now(self, name: str) -> Entry | None:
+        """What is at a path at this moment. If the last checkpoint doesn't hold that, it is stored now."""
+        path, known = self.root / name, self._entries.get(name)
+        is_unscanned = "/" in name and name.partition("/")[0] in self._scanner.oversized
+        if is_unscanned and not path.is_dir():
+            self.pin([name])
+        try:
+            status = path.lstat()
+        except OSError:
+            return None
+        mode = status.st_mode
+        if stat.S_ISDIR(mode) or path.name == ".git":
+            return None if is_unscanned or path.name in CACHES else known if known and known.skipped else Entry(mode)
+        if not (stat.S_ISREG(mode) or stat.S_ISLNK(mode)):
+            return None
+        if status.st_size > LARGEST_COPY or not os.access(path, os.R_OK, follow_symlinks=False):
+            return large_entry(status)
+        if self._stamps.get(name) == (mode, status.st_size, status.st_ctime_ns, status.st_ino):
+            return known
+        entry, data = read_entry(path, mode)
+        if entry != known and not self._keep(data):
+            return large_entry(status)
+        return entry
+
+    def with_copy(self, name: str, entry: Entry) -> Entry:
+        """A large file's entry with a copy of the file, if there is room for one."""
+        path = self.root / name
+        if (name, entry.skipped) not in self._copies and entry.can_be_held and os.access(path, os.R_OK):
+            size = path.stat().st_size
+            if shutil.disk_usage(self.folder).free > 3 * size and (blob := self._keep(path)):
+                self._copies[name, entry.skipped] = blob
+                self._rewritten += size
+        return replace(entry, copy=self._copies.get((name, entry.skipped), ""))
+
+    def keep(self, content: Path | bytes) -> str:
+        return self.objects.keep(content, kept_refs(self._run_id))
+
+    def _keep(self, content: Path | bytes) -> str | None:
+        self._copies_made += 1
+        return self.keep(content) if self._copies_made <= _MOST_COPIES else None
 
     def beat(self) -> None:
         """Mark this process as alive, so that what changes after a crash isn't taken for the agent's work."""
@@ -152,20 +226,36 @@ class CheckpointStore:
     def _snapshot(self, *, commit_anyway: bool) -> None:
         under_way, after_a_crash = self._fact("under way"), self._has_ref is None
         began = time.time_ns()
+        authorship = self.authorship or (Authorship(self, recovering=True) if under_way else None)
+        if self.authorship:
+            self.authorship.settle(everything=True)
+        elif authorship:
+            self.pin(authorship.names)
         stamps, skipped = self._scanner.scan(self._stamps)
         known = self._stamps
         suspects = [] if stamps == known else [name for name, stamp in stamps.items() if known.get(name) != stamp]
         suspects = sorted({*suspects, *(known.keys() - stamps.keys()), *(skipped ^ self._skipped)} - {""})
         changes = self._commit(suspects, stamps, skipped) if suspects or commit_anyway else []
 
-        if under_way:
-            own = self._made_by_the_call(changes, stamps, skipped, after_a_crash)
+        advance(self._entries, changes)
+
+        own = []
+        if authorship:
+            own = self._made_by_the_call(authorship.own(changes, self._entries), stamps, skipped, after_a_crash)
             token, _, run_id = under_way.partition(" ")
-            self._set(f"changes {run_id}", f"{token} {_changes.dump_json(own).decode()}")
+            findings = _findings.dump_json((own, authorship.git, authorship.guessed)).decode()
+            self._set(f"findings {run_id}", f"{token} {findings}")
             self._set("under way", "")
-        self._remember(suspects, stamps, changes, began)
-        self._skipped = skipped
-        self._notice([] if after_a_crash else suspects)
+        self._remember(suspects, stamps, began)
+        self._skipped, self.authorship = skipped, None
+        if not after_a_crash:
+            names = {change.name for change in own}
+            self.boundary.note_changes(sorted(names), by_others=False)
+            self.boundary.note_changes([it.name for it in changes if it.name not in names], by_others=True)
+        if self._rewritten > _REPACK_AFTER:
+            # Packed together, the versions of a file that changes a little at a time are stored as differences.
+            self.objects.git.ask("-c", "pack.threads=1", "repack", "--geometric=2", "-d", "-q", "--window=4")
+            self._rewritten = 0
 
     def _made_by_the_call(
         self, changes: Sequence[Change], stamps: dict[str, Stamp], skipped: set[str], after_a_crash: bool
@@ -200,7 +290,7 @@ class CheckpointStore:
         return changes
 
     def _entry(self, name: str, stamp: Stamp, skipped: bool, stream: Import) -> Entry:
-        mode, size, changed, _ = stamp
+        mode, size, _, _ = stamp
         if stat.S_ISDIR(mode):
             return Entry(mode, skipped="folder" if skipped else "")
         if size <= LARGEST_COPY and name not in self._scanner.oversized:
@@ -209,13 +299,13 @@ class CheckpointStore:
                 known = self._entries.get(name)
                 if not (known and known.blob == entry.blob):
                     stream.blob(data)
+                    self._rewritten += len(data) if known else 0
                 return entry
-        return Entry(mode, skipped=f"{size} {changed}")
+        with suppress(OSError):
+            return large_entry((self.root / name).lstat())
+        return Entry(mode, skipped="gone")
 
-    def _remember(
-        self, suspects: Sequence[str], stamps: dict[str, Stamp], changes: Sequence[Change], began: int
-    ) -> None:
-        advance(self._entries, changes)
+    def _remember(self, suspects: Sequence[str], stamps: dict[str, Stamp], began: int) -> None:
         for name in suspects:
             if name not in stamps:
                 self._db.execute("DELETE FROM seen WHERE path = ?", [os.fsencode(name)])
@@ -229,7 +319,7 @@ class CheckpointStore:
             self._db.execute("INSERT OR REPLACE INTO seen VALUES (?, ?)", [os.fsencode(name), data])
         self._stamps = stamps
 
-    def _is_left_out(self, name: str, only_if_ignored: bool) -> bool:
+    def _may_leave_out(self, name: str, only_if_ignored: bool) -> bool:
         if self.repository.tracks([self.root / name]):
             return False
         if not only_if_ignored:
@@ -250,68 +340,62 @@ def store_of(run: Run) -> CheckpointStore:
     return cast(CheckpointStore, run.files.checkpoints)
 
 
-class _Latest(View):
-    """The checkpoint that is open, if any, and the changes of the latest call."""
-
-    sees = (CheckpointTaken, FilesChanged)
-
-    def __init__(self) -> None:
-        self.open: CheckpointTaken | None = None
-        self.call_key: str | None = None
-        self.changes: list[Change] = []
-
-    def apply(self, event: Event) -> None:
-        if isinstance(event, CheckpointTaken):
-            self.open = event
-            if event.call_key != self.call_key:
-                self.call_key, self.changes = event.call_key, []
-        elif isinstance(event, FilesChanged):
-            self.open = None
-            self.changes += event.changes
-
-
 @asynccontextmanager
-async def checkpoint(run: Run, call: Call | None, cause: str) -> AsyncIterator[None]:
-    """Take a checkpoint before and after the block. What changes inside is the agent's."""
-    top = run.top
-    if top.view(_Latest).open:
-        yield
+async def checkpoint(run: Run, call: Call | None, cause: str) -> AsyncIterator[Authorship | None]:
+    """Take a checkpoint before and after the block. The events go to the top run, whose undo covers its children."""
+    top, store = run.top, store_of(run)
+    if _is_open(top):
+        yield store.authorship
         return
-    store, call_key = store_of(run), run.call_key(call) if call else None
+    call_key = run.call_key(call) if call else None
     token, step = f"{top.seq}", top.summary.steps
     tree, commits, too_big = await asyncio.to_thread(store.begin, token)
     top.record(CheckpointTaken(token=token, tree=tree, commits=commits, step=step, call_key=call_key, cause=cause))
     if too_big:
         top.notify(f"Too big for checkpoints, so undo can't bring them back: {some(too_big)}")
-    beating = asyncio.create_task(_beat(run))
+    beating = asyncio.create_task(_beat(store))
     try:
-        yield
+        yield store.authorship
     finally:
         beating.cancel()
         await close_checkpoint(run)
 
 
-async def _beat(run: Run) -> None:
+def _is_open(top: Run) -> bool:
+    taken, closed = top.events(CheckpointTaken), top.events(FilesChanged)
+    return bool(taken) and (not closed or closed[-1].seq < taken[-1].seq)
+
+
+async def _beat(store: CheckpointStore) -> None:
     while True:
         await asyncio.sleep(1)
-        store_of(run).beat()
+        store.beat()
 
 
 async def close_checkpoint(run: Run) -> None:
     """Close the open checkpoint, if there is one. After a crash, this finds what the interrupted call changed."""
-    top = run.top
-    if (opened := top.view(_Latest).open) is None:
+    if not _is_open(top := run.top):
         return
-    changes = await asyncio.to_thread(store_of(run).end, opened.token)
-    top.record(FilesChanged(changes=tuple(changes), step=opened.step, call_key=opened.call_key, cause=opened.cause))
-    if lost := [change.path for change in changes if change.before and change.before.skipped]:
+    opened = top.events(CheckpointTaken)[-1]
+    changes, git, guessed = await asyncio.to_thread(store_of(run).end, opened.token)
+    where: dict[str, Any] = {"step": opened.step, "call_key": opened.call_key, "cause": opened.cause}
+    event = FilesChanged(changes=tuple(changes), git=tuple(git), guessed=guessed, **where)
+    if any(change.by_git for change in changes):
+        confirmed = await asyncio.to_thread(provenance_of(run, event).confirmed, changes)
+        event = event.model_copy(update={"changes": tuple(confirmed)})
+    top.record(event)
+    if lost := [change.path for change in changes if change.is_lost]:
         top.notify(
-            f"Step {opened.step} changed or deleted {some(lost)}, and that can't be undone. Checkpoints leave out "
-            f"repositories, dependency and build folders, and files over {LARGEST_COPY // 1_000_000} MB."
+            f"Step {opened.step} changed or deleted {some(lost)}, and checkpoints hold no copy to undo that with."
         )
 
 
-def changes_by(run: Run, call: Call) -> list[Change]:
-    """The net changes of the call that is being answered, with those of its hooks."""
-    latest = run.top.view(_Latest)
-    return merged(latest.changes) if latest.call_key == run.call_key(call) else []
+def recorded_for(run: Run, call: Call) -> list[FilesChanged]:
+    """What the call that is being answered has changed, and what its hooks and any rollback have."""
+    key = run.call_key(call)
+    return list(takewhile(lambda event: event.call_key == key, reversed(run.top.events(FilesChanged))))[::-1]
+
+
+def provenance_of(run: Run, *unrecorded: FilesChanged) -> Provenance:
+    tips = dict.fromkeys(commit for event in run.top.events(CheckpointTaken) for commit in event.commits)
+    return Provenance(store_of(run), [*run.top.events(FilesChanged), *unrecorded], list(tips))

@@ -8,7 +8,6 @@ import string
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from sprag.core.effects import Change, Entry, FileEffect
@@ -27,13 +26,18 @@ class FileDiff:
     diff: str
 
 
-def diffs(blobs: Blobs, changes: Sequence[Change]) -> Iterator[FileDiff]:
-    """The changes for a person to read. Secret, binary and large files are only named."""
-    shown = [change for change in changes if not (change.of_a_folder and change.reversible)]
-    for change, before, after in with_contents(shown, blobs):
-        if any(entry and entry.skipped for entry in (change.before, change.after)):
-            body = "Not shown: checkpoints hold no copy of it\n"
-        elif is_secret(Path(change.path).name):
+def diffs(blobs: Blobs, changes: Sequence[Change], shown: range | None = None) -> Iterator[FileDiff]:
+    """The changes for a person to read. Secret, binary and large files are only named, as are those not `shown`."""
+    listed = [change for change in changes if not (change.of_a_folder and change.reversible)]
+    shown = range(len(listed)) if shown is None else shown
+    contents = with_contents(listed[shown.start : shown.stop], blobs)
+    for position, change in enumerate(listed):
+        _, before, after = next(contents) if position in shown else (change, b"", b"")
+        if position not in shown:
+            body = f"Not shown: this page has no room for more diffs. Ask again with offset={position}\n"
+        elif any(entry and entry.skipped for entry in (change.before, change.after)):
+            body = "Not shown: it is too large, or left out of checkpoints, or someone else changed it too\n"
+        elif is_secret(change.path):
             body = "Not shown: it holds secrets\n"
         elif before != after and (b"\0" in before + after or len(before) + len(after) > _LARGEST_SHOWN):
             body = f"Binary or large file: {len(before):,} bytes before, {len(after):,} after\n"
@@ -45,11 +49,15 @@ def diffs(blobs: Blobs, changes: Sequence[Change]) -> Iterator[FileDiff]:
 
 
 def texts_of(changes: Sequence[Change], blobs: Blobs) -> Iterator[FileEffect]:
-    """The changes to files for guards to read, with their whole texts."""
+    """The changes to files for guards to read, with their whole texts. A binary file's text is only its hash."""
+
+    def text(entry: Entry | None, data: bytes) -> str | None:
+        if entry is None:
+            return None
+        return f"\0{entry.blob}" if b"\0" in data[:8000] else as_text(data)
+
     for change, before, after in with_contents([change for change in changes if not change.of_a_folder], blobs):
-        yield FileEffect(
-            change.path, as_text(before) if change.before else None, as_text(after) if change.after else None
-        )
+        yield FileEffect(change.path, text(change.before, before), text(change.after, after))
 
 
 def patch(blobs: Blobs, changes: Sequence[Change]) -> bytes:

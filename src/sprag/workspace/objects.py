@@ -1,8 +1,10 @@
 """Reading and writing git objects. They are only bytes here: no attribute or filter can change them."""
 
+import io
 import os
 import re
 import stat
+import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,7 +13,7 @@ from typing import IO
 
 from sprag.core.effects import Change, Entry
 from sprag.errors import RunFailed
-from sprag.util.git import Git, GitError
+from sprag.util.git import Git
 from sprag.workspace.tree import Tree
 
 _UNSAFE_IN_PATH = re.compile(rb'[\x00-\x1f"\\]')
@@ -28,32 +30,48 @@ class Objects:
     def has(self, name: str) -> bool:
         return bool(self.git.ask("cat-file", "-t", name))
 
-    def contents(self, entries: Sequence[Entry | None]) -> list[bytes]:
-        blobs = [entry.blob for entry in entries if entry and entry.blob]
-        found = iter(self._read(blobs) if blobs else [])
-        return [next(found) if entry and entry.blob else b"" for entry in entries]
+    def contents(self, entries: Sequence[Entry | None]) -> Iterator[bytes]:
+        with self._reading([entry.blob for entry in entries if entry and entry.blob]) as output:
+            for entry in entries:
+                if entry and entry.blob:
+                    yield output.read(_size(output, entry.blob))
+                    output.read(1)
+                else:
+                    yield b""
+
+    def keep(self, content: Path | bytes, refs: str) -> str:
+        """Store bytes, or a file of any size, under a ref in the folder `refs`, and return its id."""
+        source, data = ("--stdin", content) if isinstance(content, bytes) else (str(content), b"")
+        blob = self.git.run("hash-object", "-w", "--no-filters", source, stdin=data).decode().strip()
+        self.git.run("update-ref", f"{refs}/{blob}", blob)
+        return blob
+
+    def write_out(self, blob: str, file: IO[bytes]) -> None:
+        """Copy a blob of any size to a file."""
+        with self._reading([blob]) as output:
+            size = _size(output, blob)
+            while file.tell() < size:
+                if not file.write(output.read(min(size - file.tell(), 1 << 20))):
+                    raise missing(blob)
+
+    @contextmanager
+    def _reading(self, blobs: Sequence[str]) -> Iterator[IO[bytes]]:
+        if not blobs:
+            yield io.BytesIO()
+            return
+        with tempfile.TemporaryFile() as wanted:
+            wanted.write("".join(f"{blob}\n" for blob in blobs).encode())
+            wanted.seek(0)
+            with self.git.start("cat-file", "--batch", stdin=wanted, errors=subprocess.DEVNULL) as process:
+                assert process.stdout
+                yield process.stdout
 
     def listing(self, tree: str) -> Tree:
         """The files and links of a tree or commit, with the modes that git keeps."""
-        rows = [os.fsdecode(row).partition("\t") for row in self._get(tree, "ls-tree", "-r", "-z", tree).split(b"\0")]
+        if not self.has(tree):
+            raise missing(tree)
+        rows = [row.partition("\t") for row in self.git.ask("ls-tree", "-r", "-z", tree).split("\0")]
         return {name: Entry(int(facts[:6], 8), facts.split()[2]) for facts, _, name in rows if " blob " in facts}
-
-    def _get(self, name: str, *args: str, stdin: bytes = b"") -> bytes:
-        try:
-            return self.git.run(*args, stdin=stdin)
-        except GitError:
-            raise missing(name) from None
-
-    def _read(self, blobs: Sequence[str]) -> list[bytes]:
-        output, contents, position = self._get(blobs[0], "cat-file", "--batch", stdin="\n".join(blobs).encode()), [], 0
-        for blob in blobs:
-            header = output[position : output.find(b"\n", position)]
-            if header.split()[1:2] != [b"blob"]:
-                raise missing(blob)
-            start = position + len(header) + 1
-            position = start + int(header.split()[2]) + 1
-            contents.append(output[start : position - 1])
-        return contents
 
     @contextmanager
     def importing(self) -> Iterator["Import"]:
@@ -96,6 +114,13 @@ class Import:
         self._writer.flush()
         answer = self._reader.readline().split()
         return answer[2].decode() if len(answer) > 2 else ""
+
+
+def _size(output: IO[bytes], blob: str) -> int:
+    header = output.readline().split()
+    if header[1:2] != [b"blob"]:
+        raise missing(blob)
+    return int(header[2])
 
 
 def git_mode(entry: Entry) -> int:

@@ -1,4 +1,4 @@
-"""Putting back protected files where the sandbox couldn't stop a change to them.
+"""Putting back protected files where neither the sandbox nor the tracker could stop a change to them.
 
 It uses the standard library alone, because a command's supervisor runs this source if Sprag is killed meanwhile.
 """

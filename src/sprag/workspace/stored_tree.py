@@ -17,8 +17,8 @@ from sprag.core.protocols import Journal
 from sprag.errors import UsageError
 from sprag.util.git import Repository
 from sprag.util.paths import HARNESS_FILES
-from sprag.util.text import valid
-from sprag.workspace.boundary import is_secret
+from sprag.util.text import batched, valid
+from sprag.workspace.boundary import holds_secrets, is_secret
 from sprag.workspace.checkpoints import objects_of
 from sprag.workspace.objects import Objects, missing
 from sprag.workspace.tree import LARGEST_COPY, Scanner, Stamp, Tree, advance, blob_id, read_entry, within
@@ -51,7 +51,9 @@ class TreeSaver:
         if too_much := scanner.oversized - ignored:
             raise UsageError(f"{self.root} is too large to copy for each run. Move or ignore {min(too_much)}.")
         left = {name for name, stamp in stamps.items() if name in ignored or stamp[1] > LARGEST_COPY}
-        left |= {name for name in stamps if is_secret(os.path.basename(name))}
+        keys = {self.root / name: name for name in stamps if holds_secrets(f"{self.root}/{name}")}
+        tracked = repository.tracks(list(keys))
+        left |= {name for path, name in keys.items() if is_secret(name) or path not in tracked}
         new = stamps.keys() - self._known.keys()
         left |= {name for name in new if not os.access(self.root / name, os.R_OK, follow_symlinks=False)}
         entries = dict(
@@ -63,6 +65,7 @@ class TreeSaver:
             manifest=blob_id(manifest),
             folder=os.path.relpath(workspace, self.root),
             commit=next(iter(repository.tips()), ""),
+            branch=repository.head() if repository.folders else None,
             left_out=tuple(valid(name) for name in sorted(left | skipped) if os.path.basename(name) != ".git")[:200],
         )
 
@@ -97,7 +100,7 @@ def unapplied(journal: Journal, run_id: str) -> list[Change]:
 
 
 def can_store(name: str, entry: Entry | None) -> bool:
-    return entry is None or not (entry.skipped or is_secret(os.path.basename(name)))
+    return entry is None or not (entry.skipped or is_secret(name))
 
 
 @dataclass(frozen=True)
@@ -110,10 +113,11 @@ class StoredTree:
         [event] = self.journal.read(self.run_id, only=[WorkspaceShipped])
         return event
 
-    def contents(self, entries: Sequence[Entry | None]) -> list[bytes]:
+    def contents(self, entries: Sequence[Entry | None]) -> Iterator[bytes]:
         """Each entry's bytes. Secret files are never stored, so they read as empty."""
-        found = self.journal.load([entry.blob for entry in entries if entry and entry.blob])
-        return [found.get(entry.blob, b"") if entry else b"" for entry in entries]
+        for batch in batched(entries, 40):
+            found = self.journal.load([entry.blob for entry in batch if entry and entry.blob])
+            yield from (found.get(entry.blob, b"") if entry else b"" for entry in batch)
 
     def project(self, until: str | None = None) -> Tree:
         """The whole copy, as it stands or as it was at the checkpoint whose tree is `until`."""

@@ -1,6 +1,7 @@
 """What a sandboxed command is given so that the user's own tools work: folders to read, and an environment."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -72,6 +73,10 @@ _PASSED = (
     "PIP_CERT GIT_SSL_CAINFO GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_COMMITTER_NAME GIT_COMMITTER_EMAIL DEVELOPER_DIR "
     "LD_LIBRARY_PATH"
 )
+_GIT_SETTINGS = re.compile(
+    r"user\.(name|email)|init\.defaultbranch|(filter|merge|pull|rebase|checkout|stash|rerere|apply|i18n)\..*"
+    r"|core\.(autocrlf|eol|safecrlf|whitespace|checkroundtripencoding)|lfs\.(storage|fetch\w+)"
+)
 _FIXED = {
     "TERM": "dumb",
     "NO_COLOR": "1",
@@ -106,10 +111,24 @@ def environment(project: Path, home: Path, temporary: Path, caches: Path, passed
     }
 
 
-def write_git_settings(home: Path, repository: Repository, secret_globs: Sequence[str]) -> None:
-    """Give git the user's name and ignore rules, but none of their credentials. Secret files are never staged."""
+def write_git_settings(home: Path, repository: Repository, ignored: Sequence[str]) -> None:
+    """Give git the user's name, filters, line endings, ignore rules and ways to merge, but no credential."""
     folder = home / ".config" / "git"
     folder.mkdir(parents=True)
-    (folder / "ignore").write_bytes(repository.global_ignores() + "\n".join(["", *secret_globs, ""]).encode())
-    for key, default in (("user.name", "Sprag"), ("user.email", "sprag@localhost"), ("init.defaultBranch", "main")):
-        repository.ask("config", "--file", str(folder / "config"), key, repository.ask("config", key) or default)
+    theirs = [(key, value) for scope, key, value in repository.settings() if scope in ("system", "global")]
+    defaults = [("user.name", "Sprag"), ("user.email", "sprag@localhost"), ("init.defaultBranch", "main")]
+    with (folder / "config").open("w", encoding="utf-8", errors="surrogateescape") as file:
+        for key, value in [*defaults, *(setting for setting in theirs if _GIT_SETTINGS.fullmatch(setting[0]))]:
+            section, *subsection, name = key.split(".")
+            heading = f"{section} {_quoted('.'.join(subsection))}" if subsection else section
+            file.write(f"[{heading}]\n{name} = {_quoted(value)}\n")
+
+    default = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "git"
+    for name, key, more in (("ignore", "core.excludesfile", ignored), ("attributes", "core.attributesfile", [])):
+        path = os.path.expanduser(dict(theirs).get(key, default / name))
+        own = Path(path).read_bytes() if os.path.isfile(path) else b""
+        (folder / name).write_bytes(own + os.fsencode("\n".join(["", *more, ""])))
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'

@@ -21,7 +21,6 @@ Tree = dict[str, Entry]
 Stamp = tuple[int, int, int, int]
 
 _CLOCK_TICK = 10_000_000
-_READ_AT_ONCE = 100
 LARGEST_COPY = 20_000_000
 MOST_FILES = 300_000
 MOST_NEW_BYTES = 1_000_000_000
@@ -30,8 +29,8 @@ MOST_NEW_BYTES = 1_000_000_000
 class Blobs(Protocol):
     """Where the contents of a tree's entries can be read."""
 
-    def contents(self, entries: Sequence[Entry | None]) -> list[bytes]:
-        """Each entry's bytes; none for a folder, or for what is absent or wasn't copied."""
+    def contents(self, entries: Sequence[Entry | None]) -> Iterator[bytes]:
+        """Each entry's bytes, read as they are asked for; none for a folder, or for what is absent or wasn't copied."""
 
 
 def blob_id(data: bytes) -> str:
@@ -54,6 +53,11 @@ def advance(tree: Tree, changes: Iterable[Change], folder: str = ".") -> None:
             tree.pop(name, None)
 
 
+def large_entry(status: os.stat_result) -> Entry:
+    """A file that isn't copied with each checkpoint."""
+    return Entry(status.st_mode, skipped=f"{status.st_size}@{status.st_mtime_ns}")
+
+
 def within(tree: Tree, folder: str) -> Tree:
     """The part of a tree that is in a folder, with paths relative to it."""
     prefix = "" if folder == "." else f"{folder}/"
@@ -66,10 +70,9 @@ def changes_between(before: Tree, after: Tree) -> list[Change]:
 
 
 def with_contents(changes: Sequence[Change], blobs: Blobs) -> Iterator[tuple[Change, bytes, bytes]]:
-    """Each change with its bytes before and after, read a few at a time."""
-    for batch in batched(changes, _READ_AT_ONCE):
-        contents = iter(blobs.contents([side for change in batch for side in (change.before, change.after)]))
-        yield from zip(batch, contents, contents, strict=True)
+    """Each change with its bytes before and after. Only one change's are in memory at a time."""
+    contents = iter(blobs.contents([side for change in changes for side in (change.before, change.after)]))
+    return zip(changes, contents, contents, strict=True)
 
 
 class Scanner:
@@ -82,6 +85,8 @@ class Scanner:
         self._decided: dict[str, bool] = {}
         self.oversized: set[str] = set()
         self.pinned: set[str] = set()
+        # Names of dependency and build folders that are entered all the same.
+        self.wanted: set[str] = set()
 
     def scan(self, known: Mapping[str, Stamp]) -> tuple[dict[str, Stamp], set[str]]:
         """Each path's stamp, and the folders among them that were not entered."""
@@ -150,6 +155,8 @@ class Scanner:
                 pending.append(path + "/")
 
     def _skips(self, path: str, name: str) -> bool:
+        if path.rpartition("/")[2] in self.wanted or (self.wanted & NOT_SOURCE).intersection(path.split("/")):
+            return False
         if path not in self._decided:
             # A folder that is called venv but has no pyvenv.cfg may be a package.
             self._decided[path] = self._is_left_out(path, name in BUILD_OUTPUT or name == "venv")

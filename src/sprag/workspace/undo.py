@@ -1,31 +1,33 @@
-"""Taking a run's changes back, for the user or for a check, without touching anything of the user's."""
+"""Taking a run's changes back for the user, in files and in git, without touching anything of the user's."""
 
 import asyncio
-import shutil
-import tempfile
-import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sprag.core.effects import Change, Entry, merged
-from sprag.core.events import CheckpointTaken, Event, FilesChanged, Undone
+from sprag.core.effects import Change, GitChange, merged
+from sprag.core.events import Event, FilesChanged, Undone
 from sprag.core.history import Summary
 from sprag.core.messages import Call
 from sprag.core.protocols import Journal
 from sprag.core.run import Run, View
-from sprag.errors import RunFailed, SpragError, UsageError
+from sprag.errors import SpragError, UsageError
 from sprag.util.git import Repository
-from sprag.util.paths import inside, private_folder, run_folder, state_folder
-from sprag.util.text import as_text, some
+from sprag.util.paths import inside, project_root, state_folder
+from sprag.util.text import some
 from sprag.workspace import Sandbox, open_workspace
 from sprag.workspace.apply import ChangedMeanwhile, apply
-from sprag.workspace.checkpoints import changes_by, checkpoint, close_checkpoint, store_of
-from sprag.workspace.tree import Blobs
+from sprag.workspace.authorship import SOMEONE_ELSES, Authorship
+from sprag.workspace.boundary import Access
+from sprag.workspace.checkpoints import checkpoint, close_checkpoint, store_of
+from sprag.workspace.commits import described, for_undo
+from sprag.workspace.git_state import set_state
 
 UNDONE = "The user undid your changes{since}. These files are back as they were before: {paths}. Read them again first."
 REDONE = "The user took back their undo, so your changes to these files are in place again: {paths}."
+Review = Callable[[Sequence[str]], None]
 
 
 class RunChanges(View):
@@ -34,12 +36,15 @@ class RunChanges(View):
     sees = (FilesChanged, Undone)
 
     def __init__(self) -> None:
-        self.standing: list[tuple[int, Change]] = []
-        self.undone: list[list[tuple[int, Change]]] = []
+        self.standing: list[tuple[int, Change | GitChange]] = []
+        self.undone: list[list[tuple[int, Change | GitChange]]] = []
+        self.guessed: set[int] = set()
 
     def apply(self, event: Event) -> None:
         if isinstance(event, FilesChanged) and event.cause != "undo":
             self.standing += [(event.step, change) for change in event.changes]
+            self.standing += [(event.step, change) for change in event.git]
+            self.guessed |= {event.step} if event.guessed else set()
         elif isinstance(event, Undone) and event.redo:
             self.standing += self.undone.pop()
         elif isinstance(event, Undone):
@@ -47,19 +52,22 @@ class RunChanges(View):
             self.standing = [item for item in self.standing if not _is_undone(item, event)]
 
     def since(self, step: int) -> list[Change]:
-        return [change for made_at, change in self.standing if made_at > step]
+        return [change for made_at, change in self.standing if made_at > step and isinstance(change, Change)]
 
 
-def _is_undone(item: tuple[int, Change], event: Undone) -> bool:
-    return item[0] > event.to_step and not inside(Path(item[1].path), map(Path, event.kept))
+def _is_undone(item: tuple[int, Change | GitChange], event: Undone) -> bool:
+    step, change = item
+    path = change.path if isinstance(change, Change) else ".git"
+    return step > event.to_step and not inside(Path(path), map(Path, event.kept))
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """The paths that an undo `restored`, and those that it `left` because checkpoints hold no copy."""
+    """The paths that an undo `restored`, those that it `left` for want of a copy, and what it did in `git`."""
 
     restored: list[str]
     left: list[str]
+    git: list[str] = field(default_factory=list)
 
 
 @contextmanager
@@ -76,32 +84,69 @@ def open_run(journal: Journal, summary: Summary) -> Iterator[Run]:
             f"The run {summary.id} has no workspace, or it is gone. A --branch run's work is on its branch."
         )
     root = Path(summary.workspace)
-    with journal.claim(summary.id) as owner, open_workspace(root, root, Sandbox(), summary.id) as workspace:
+    with (
+        journal.claim(summary.id) as owner,
+        open_workspace(root, project_root(root), Sandbox(), summary.id) as workspace,
+    ):
         run = Run(summary.id, journal, owner)
         run.workspace = workspace
         yield run
 
 
-async def undo(run: Run, *, to_step: int = 0, keep: Sequence[str] = ()) -> Outcome:
-    """Take back what the run changed after a step. If the user has changed one of those files too, do nothing."""
+async def undo(run: Run, *, to_step: int = 0, keep: Sequence[str] = (), review: Review | None = None) -> Outcome:
+    """Take back what the run changed after a step. If the user has changed any of that too, do nothing.
+
+    `review` is first shown the files that may have been changed by someone else instead, and can raise to stop it.
+    """
     await close_checkpoint(run)
-    event = Undone(to_step=to_step, kept=tuple(keep))
-    made = [change for step, change in run.view(RunChanges).standing if _is_undone((step, change), event)]
-    outcome = await _apply(run, [change.reversed() for change in merged(made)], _interleaved(made), event)
-    if outcome.restored:
-        since = f" after step {to_step}" if to_step else ""
-        run.tell(UNDONE.format(since=since, paths=some(outcome.restored)), source="undo")
-    return outcome
+    event, view = Undone(to_step=to_step, kept=tuple(keep)), run.view(RunChanges)
+    items = [item for item in view.standing if _is_undone(item, event)]
+    made = [(step, change) for step, change in items if isinstance(change, Change)]
+    git = for_undo(_repository(run), [change for _, change in items if isinstance(change, GitChange)])
+
+    net = merged(change for _, change in made)
+    lost = {change.name for change in net if change.is_lost}
+    # What appeared while something was lost may be all that is left of it, as an archive is.
+    steps = {step for step, change in made if change.name in lost}
+    heirs = {change.name for step, change in made if step in steps and change.after}
+    saved_over = {change.path for change in net if change.after and change.after.skipped == SOMEONE_ELSES}
+    left = [change for change in net if not change.reversible or change.name in heirs]
+    wanted = [change.reversed() for change in net if change not in left]
+
+    doubtful = {change.path for step, change in made if step in view.guessed and not change.of_a_folder}
+    if review and (paths := [change.path for change in wanted if change.path in doubtful]):
+        review(paths)
+    shared = saved_over | (set(_interleaved([change for _, change in made])) - {change.path for change in left})
+    outcome = await _carry_out(run, wanted, git, sorted(shared), event)
+    if outcome.restored or outcome.git:
+        told = UNDONE.format(since=f" after step {to_step}" if to_step else "", paths=some(outcome.restored) or "none")
+        run.tell(told + _in_git(outcome), source="undo")
+    return replace(outcome, left=[change.path for change in left])
 
 
 async def redo(run: Run) -> Outcome:
     """Take back the last undo."""
     if not (undone := run.view(RunChanges).undone):
         raise UsageError(f"Nothing of the run {run.id} has been undone.")
-    outcome = await _apply(run, merged(change for _, change in undone[-1]), [], Undone(redo=True))
-    if outcome.restored:
-        run.tell(REDONE.format(paths=some(outcome.restored)), source="undo")
-    return outcome
+    git = for_undo(_repository(run), [it for _, it in undone[-1] if isinstance(it, GitChange)], redo=True)
+    # A large file was first copied when the undo replaced it.
+    befores = [(it.name, it.before) for event in run.events(FilesChanged) for it in event.changes if it.before]
+    copied = {(name, entry): entry for name, entry in befores if entry.copy}
+    net = merged(change for _, change in undone[-1] if isinstance(change, Change))
+    net = [replace(it, after=copied.get((it.name, it.after), it.after)) if it.after else it for it in net]
+    possible = [change for change in net if change.reversible and not change.reversed().is_lost]
+    outcome = await _carry_out(run, possible, git, [], Undone(redo=True))
+    if outcome.restored or outcome.git:
+        run.tell(REDONE.format(paths=some(outcome.restored) or "none") + _in_git(outcome), source="undo")
+    return replace(outcome, left=[change.path for change in net if change not in possible])
+
+
+def _repository(run: Run) -> Repository:
+    return Repository.at(store_of(run).repository.root)
+
+
+def _in_git(outcome: Outcome) -> str:
+    return f" In git: {'; '.join(outcome.git)}." if outcome.git else ""
 
 
 def _interleaved(changes: Sequence[Change]) -> list[str]:
@@ -117,86 +162,43 @@ def _interleaved(changes: Sequence[Change]) -> list[str]:
     return broken
 
 
-async def _apply(run: Run, changes: Sequence[Change], shared: Sequence[str], event: Undone) -> Outcome:
-    possible = [change for change in changes if change.reversible]
-    left = [change.path for change in changes if not change.reversible]
-    if not possible and not event.redo:
-        return Outcome([], left)
-
+async def _carry_out(
+    run: Run, changes: Sequence[Change], git: Sequence[GitChange], shared: Sequence[str], event: Undone
+) -> Outcome:
+    if not (changes or git or shared or event.redo):
+        return Outcome([], [])
     try:
-        if blocked := sorted(set(shared) - set(left)):
-            raise ChangedMeanwhile(blocked)
-        await _apply_recorded(run, None, possible, "undo")
+        if shared:
+            raise ChangedMeanwhile(shared)
+        await apply_recorded(run, None, changes, git, "undo")
     except ChangedMeanwhile as error:
         advice = "" if event.redo else " Add --keep PATH for each one, to leave it as it is and undo the rest."
         raise SpragError(f"{error}{advice}") from None
     run.record(event, durable=True)
-    files = [change.path for change in possible if not change.of_a_folder]
-    return Outcome(files or [change.path for change in possible], left)
+    files = [change.path for change in changes if not change.of_a_folder]
+    return Outcome(files or [change.path for change in changes], [], list(filter(None, map(described, git))))
 
 
-async def _apply_recorded(run: Run, call: Call | None, changes: Sequence[Change], cause: str) -> list[Change]:
-    """Apply changes inside a checkpoint, which keeps a copy of what they replace. Only an undo stops at a conflict."""
+async def apply_recorded(
+    run: Run, call: Call | None, changes: Sequence[Change], git: Sequence[GitChange], cause: str
+) -> list[Change]:
+    """Apply changes, all or none, in a checkpoint that keeps what they replace. Only an undo stops at a conflict."""
     store = store_of(run)
+
+    def carry_out(authorship: Authorship) -> list[Change]:
+        accesses = [Access("write", str(store.root / change.name)) for change in changes]
+        if doomed := authorship.note(accesses, os.getpid(), None, may_destroy=False):
+            raise SpragError(f"Nothing was changed, because there is no room to keep a copy of {doomed}.")
+        with ExitStack() as rollback:
+            if git:
+                set_state(repository := _repository(run), git)
+                rollback.callback(set_state, repository, [change.reversed() for change in git])
+            made = apply(store.root, changes, store.objects, skip_conflicts=cause != "undo")
+            rollback.pop_all()
+        authorship.note_git(git)
+        return made
+
     store.pin(change.name for change in changes)
-    async with checkpoint(run, call, cause):
-        return await asyncio.to_thread(apply, store.root, changes, store.objects, skip_conflicts=cause != "undo")
-
-
-async def revert(run: Run, call: Call, paths: Collection[str] | None) -> list[Change]:
-    """Take back what a call and its hooks did to these paths, or to all. Return the changes that were taken back."""
-    changes = changes_by(run, call)
-    if paths is not None:
-        changes = _concerning(paths, changes)
-    for change in changes:
-        if change.moved_in:
-            _keep_copy(run, change)
-    wanted = [replace(change, moved_in=False).reversed() for change in changes]
-    made = await _apply_recorded(run, call, [change for change in wanted if change.reversible], "rollback")
-    return [change.reversed() for change in made if not change.of_a_folder]
-
-
-def _concerning(paths: Collection[str], changes: Sequence[Change]) -> list[Change]:
-    """The changes to these paths and their folders. If one may be the end of a move, every deletion too."""
-    own = [change for change in changes if change.path in paths]
-    deletions = [change for change in changes if change.after is None]
-    arrived = {change.after.blob for change in own if change.after}
-    may_have_moved = any(change.before is None for change in own) or any(
-        change.before and change.before.blob in arrived for change in deletions
-    )
-    above = {str(folder) for path in paths for folder in Path(path).parents}
-    folders = [change for change in changes if change.of_a_folder and change.path in above]
-    return list(dict.fromkeys([*own, *folders, *(deletions if may_have_moved else [])]))
-
-
-def _keep_copy(run: Run, change: Change) -> None:
-    """Keep a file that was moved in, and tell the user where. It can't go back to where it came from."""
-    folder = tempfile.mkdtemp(dir=private_folder(run_folder(run.top.id) / "displaced"))
-    copy = shutil.copy(run.files.root / change.name, folder)
-    run.top.notify(f"A check removed {change.path}, which had been moved there. It is kept as {copy}.")
-
-
-class Origins(View):
-    """What was there before the run: the repository's commits, and the first version of each file that changed."""
-
-    sees = (CheckpointTaken, FilesChanged)
-
-    def __init__(self) -> None:
-        self.commits: Sequence[str] = ()
-        self.last_call = time.time()
-        self.files: dict[str, Entry | None] = {}
-
-    def apply(self, event: Event) -> None:
-        if isinstance(event, CheckpointTaken):
-            self.commits = self.commits or event.commits
-            if event.cause not in ("rollback", "hook"):
-                self.last_call = event.time.timestamp()
-        elif isinstance(event, FilesChanged):
-            for change in event.changes:
-                self.files.setdefault(change.path, change.before)
-
-    def had_line(self, blobs: Blobs, repository: Repository, workspace: Path, path: str, line: str) -> bool:
-        with suppress(RunFailed):  # pruned
-            if line in as_text(blobs.contents([self.files.get(path)])[0]).splitlines():
-                return True
-        return repository.ever_had(self.commits, workspace / path, line)
+    async with checkpoint(run, call, cause) as authorship:
+        assert authorship
+        return await asyncio.to_thread(carry_out, authorship)

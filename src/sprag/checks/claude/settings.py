@@ -1,12 +1,13 @@
-"""Reading the hooks of `.claude/settings.json`, and naming those that Sprag can't run."""
+"""Reading the hooks and permissions of Claude Code's settings, and naming the hooks that Sprag can't run."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
@@ -17,6 +18,8 @@ from sprag.util.paths import child, matcher, read_document
 EVENTS = "SessionStart UserPromptSubmit PreToolUse PostToolUse PostToolUseFailure Stop SubagentStop PreCompact"
 _BY_FOLDED = {event.lower(): event for event in EVENTS.split()}
 PROJECT_VARIABLE = re.compile(r"\$\{?CLAUDE_PROJECT_DIR\}?")
+_MANAGED = [Path(it, "managed-settings.json") for it in ("/etc/claude-code", "/Library/Application Support/ClaudeCode")]
+F = TypeVar("F", bound=BaseModel)
 _LIST_OF_NAMES = re.compile(r"[\w\s,|-]*")
 
 
@@ -48,9 +51,44 @@ class _Group(_Lenient):
     hooks: list[_Handler]
 
 
-class _File(_Lenient):
+class _Permissions(_Lenient):
+    deny: list[str] = Field(default=[])
+    ask: list[str] = Field(default=[])
+
+
+class _UsersFile(_Lenient):
+    permissions: _Permissions = Field(default_factory=_Permissions)
+
+
+class _File(_UsersFile):
     hooks: dict[str, list[_Group]] = Field(default={})
     disabled: bool = Field(default=False, alias="disableAllHooks")
+
+
+@dataclass(frozen=True)
+class Permission:
+    """A rule such as `Bash(rm *)` or `Read(./private/**)`. `folder` holds its file, if not the project's."""
+
+    text: str
+    asks: bool
+    folder: Path | None = None
+
+    @property
+    def tool(self) -> str:
+        name = self.text.partition("(")[0].strip()
+        return name.capitalize() if name.lower() in ("bash", "read", "edit", "write") else name
+
+    @property
+    def pattern(self) -> str:
+        pattern = self.text.strip().removesuffix(")").partition("(")[2].strip()
+        return "" if pattern == "*" and self.tool == "Bash" else pattern
+
+
+def matches_command(pattern: str, line: str) -> bool:
+    """Whether any command of a line fits the pattern of a `Bash(...)` rule, in which only `*` is special."""
+    glob = " ".join(re.sub(r":\*$", " *", pattern).replace("[", "[[]").replace("?", "[?]").split())
+    texts = [text for command in parse(line).commands for text in (*command.readings, " ".join(command.words))]
+    return any(fnmatchcase(text, glob) or fnmatchcase(f"{text} ", glob) for text in (*texts, line.strip()))
 
 
 @dataclass(frozen=True)
@@ -84,9 +122,7 @@ class ClaudeHook:
         if tool not in subjects and (tool, subjects[0]) != ("Edit", "Write"):
             return False
         if pattern and tool == "Bash":
-            glob = pattern.replace(":*", " *")
-            lines = [command.plain for command in parse(input["command"]).commands]
-            return any(fnmatchcase(line, glob) or fnmatchcase(f"{line} ", glob) for line in lines)
+            return matches_command(pattern, input["command"])
         if pattern and "file_path" in input:
             return matcher(pattern.removeprefix("./")).match_file(input["file_path"].removeprefix(f"{folder}/"))
         return True
@@ -96,9 +132,12 @@ class ClaudeHook:
 class ClaudeSettings:
     hooks: tuple[ClaudeHook, ...] = ()
     unsupported: tuple[str, ...] = ()
+    permissions: tuple[Permission, ...] = ()
 
     @classmethod
-    def load(cls, project: Path) -> Self:
+    def load(cls, project: Path, original: Path | None = None) -> Self:
+        """If the project is a checkout of an `original`, permissions come from that, which has the local settings."""
+        permissions = tuple(dict.fromkeys(_permissions(original or project)))
         files = list(_files(project))
         hooks, unsupported = [], []
         for name, groups in (item for file in files for item in file.hooks.items()):
@@ -110,17 +149,30 @@ class ClaudeSettings:
                     if handler.background:
                         unsupported.append(f"{name}: an `async` hook is waited for, and can't block")
         if any(file.disabled for file in files):
-            return cls()
-        return cls(tuple(dict.fromkeys(hooks)), tuple(dict.fromkeys(unsupported)))
+            return cls(permissions=permissions)
+        return cls(tuple(dict.fromkeys(hooks)), tuple(dict.fromkeys(unsupported)), permissions)
 
 
 def _files(project: Path) -> Iterator[_File]:
     folder = child(project, ".claude")
     for path in filter(None, (folder and child(folder, name) for name in ("settings.json", "settings.local.json"))):
-        try:
-            yield _File.model_validate(read_document(path))
-        except ValidationError as error:
-            raise invalid(path, error) from None
+        yield _read(path, _File)
+
+
+def _read(path: Path, shape: type[F]) -> F:
+    try:
+        return shape.model_validate(read_document(path))
+    except ValidationError as error:
+        raise invalid(path, error) from None
+
+
+def _permissions(project: Path) -> Iterator[Permission]:
+    users = Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude").expanduser() / "settings.json"
+    files: list[tuple[_UsersFile, Path | None]] = [(file, None) for file in _files(project)]
+    files += [(_read(path, _UsersFile), path.parent) for path in (users, *_MANAGED) if os.path.isfile(path)]
+    for file, folder in files:
+        yield from (Permission(text, False, folder) for text in file.permissions.deny)
+        yield from (Permission(text, True, folder) for text in file.permissions.ask)
 
 
 def _problem(event: str, handler: _Handler) -> str | None:

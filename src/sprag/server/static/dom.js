@@ -69,7 +69,9 @@ export function toast(text) {
   hiding = setTimeout(() => fill(element), 6000);
 }
 
-export const badge = (status) => h(`span.badge.${status}`, status);
+export const badge = (status, unchecked) => unchecked
+  ? h("span.badge.unchecked", { title: "It completed on the model's word: no stop check passed its work." }, `${status}, unchecked`)
+  : h(`span.badge.${status}`, status);
 export const empty = (title, ...lines) => h(".card.empty", h("h2", title), lines.map((line) => h("p", line)));
 export const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
 export const tokens = (usage) => counted(usage.input_tokens + usage.output_tokens, "token");

@@ -48,12 +48,12 @@ export async function runPage(main, { signal, info, id }) {
   function draw() {
     fill(numbers, [run.model, counted(run.steps, "step"), tokens(run.usage), dollars(run.cost), run.id].filter(Boolean).join(" · "));
     // Controls are redrawn only when they differ, so that they keep the focus while a run streams.
-    const state = JSON.stringify([run.status, run.can_apply, run.question?.seq]);
+    const state = JSON.stringify([run.status, run.unchecked, run.can_apply, run.question?.seq]);
     if (state === drawn) return;
     drawn = state;
     const open = [...AT_WORK, "waiting"].includes(run.status);
     document.title = `${run.status} · ${run.task.slice(0, 60)}`;
-    fill(facts, badge(run.status), numbers, offline, button("", "Changes", () => (changes.firstChild ? fill(changes) : showChanges())),
+    fill(facts, badge(run.status, run.unchecked), numbers, offline, button("", "Changes", () => (changes.firstChild ? fill(changes) : showChanges())),
       run.can_apply && button(run.status === "completed" ? ".primary" : "", "Apply to project", apply),
       !run.parent && open && button("", "Cancel", () => order("cancel")),
       !run.parent && ["failed", "cancelled"].includes(run.status) && button("", "Resume", () => order("resume")));

@@ -8,7 +8,7 @@ const PAGE = 50;
 
 function row(run) {
   return h("a", { href: `#/runs/${encodeURIComponent(run.id)}`, "data-item": run.id },
-    badge(run.status),
+    badge(run.status, run.unchecked),
     h("span.task", run.task, !run.served && h("span.quiet", " · started elsewhere")),
     h("span.quiet", counted(run.steps, "step")),
     h("span.quiet", run.cost === null ? "unknown" : dollars(run.cost)),

@@ -182,10 +182,10 @@ export class Trace {
     this.outside(h(".aside.good", `Applied ${counted(paths.length, "file")} to the project.`));
   }
 
-  on_run_ended({ status, reason, output }) {
+  on_run_ended({ status, reason, output, unchecked }) {
     if (status === "waiting") return;
     const answer = status === "completed" && !this.step && output != null && h(".card", h(".quiet", "Result"), prose(asText(output)));
-    this.outside(h(`.aside.${status}`, status === "completed" ? "Completed." : `${status[0].toUpperCase()}${status.slice(1)}: ${reason}`));
+    this.outside(h(`.aside.${status}`, status === "completed" ? (unchecked ? "Completed, unchecked: no stop check passed this work." : "Completed.") : `${status[0].toUpperCase()}${status.slice(1)}: ${reason}`));
     if (answer) this.element.append(answer);
   }
 }

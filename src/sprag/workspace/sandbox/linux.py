@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from sprag.util.paths import inside
 from sprag.util.programs import script
 from sprag.workspace.boundary import Launch, Policy, Tier
-from sprag.workspace.sandbox.seccomp import seccomp_filter
+from sprag.workspace.sandbox.seccomp import Tracked, seccomp_filter
 
 if TYPE_CHECKING:
     from landlockpy import AccessFS, Ruleset
@@ -29,10 +29,11 @@ def abi() -> int:
     return landlockpy.abi_version() if landlockpy.supported() else 0
 
 
-def _confined(argv: Sequence[str], ruleset: "Ruleset | None", *, internet: bool) -> Launch:
-    rules = seccomp_filter(internet=internet, unix=abi() >= _UNIX_SOCKET_ABI).hex()
-    descriptors = [ruleset.fileno()] if ruleset else []
-    return Launch([*_CONFINE, str(descriptors[0] if ruleset else -1), rules, *argv], descriptors)
+def _confined(argv: Sequence[str], policy: Policy, ruleset: "Ruleset | None", *, internet: bool) -> Launch:
+    tracked: Tracked = "nothing" if policy.tracker < 0 else "reads too" if policy.unreadable else "writes"
+    rules = seccomp_filter(internet=internet, unix=abi() >= _UNIX_SOCKET_ABI, tracked=tracked).hex()
+    descriptors = [ruleset.fileno() if ruleset else -1, policy.tracker]
+    return Launch([*_CONFINE, *map(str, descriptors), rules, *argv], [it for it in descriptors if it >= 0])
 
 
 @contextmanager
@@ -61,7 +62,7 @@ class Bubblewrap(Tier):
     def wrap(self, argv: Sequence[str], policy: Policy) -> Iterator[Launch]:
         options = [*_ISOLATION, *(["--share-net"] if policy.network else []), *_mounts(policy)]
         with _own_unix_sockets_only(policy.writable) as ruleset:
-            inner = _confined(argv, ruleset, internet=True)
+            inner = _confined(argv, policy, ruleset, internet=True)
             yield Launch([self.program, *options, "--chdir", str(policy.folder), "--", *inner.argv], inner.descriptors)
 
     def cannot_protect(self, policy: Policy) -> list[Path]:
@@ -100,6 +101,7 @@ def _mounts(policy: Policy) -> list[str]:
 class Landlock(Tier):
     name = "landlock"
     has_loopback = False
+    hides_in_the_workspace = False
 
     @contextmanager
     def wrap(self, argv: Sequence[str], policy: Policy) -> Iterator[Launch]:
@@ -118,7 +120,7 @@ class Landlock(Tier):
                 _allow(ruleset, Path(device), use_device)
             # Semaphores live here, and multiprocessing needs them.
             _allow(ruleset, Path("/dev/shm"), use_device | AccessFS.MAKE_REG | AccessFS.REMOVE_FILE)
-            yield _confined(argv, ruleset, internet=policy.network)
+            yield _confined(argv, policy, ruleset, internet=policy.network)
 
 
 def _allow_reading(ruleset: "Ruleset", path: Path, hidden: Sequence[Path]) -> None:

@@ -1,0 +1,227 @@
+"""Telling the agent's changes from everyone else's, between two checkpoints.
+
+Each path is noted just before the agent writes it, with what it holds then. Once the write is over, the path is
+settled: if it changes again unannounced, someone else has changed it. The notes are logged, to outlast a crash.
+"""
+
+import fcntl
+import json
+import os
+import signal
+import stat
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import TypeAdapter
+
+from sprag.core.effects import Change, Entry, GitChange
+from sprag.shell.line import Command
+from sprag.workspace.boundary import Access
+from sprag.workspace.git_state import GitWrites
+from sprag.workspace.tree import Tree
+
+if TYPE_CHECKING:
+    from sprag.workspace.checkpoints import CheckpointStore
+
+# Mode, size, time of modification and inode; empty where there is no file.
+Mark = tuple[int, ...]
+_SETTLE_AFTER = 0.02
+SOMEONE_ELSES = "changed by someone else"
+
+
+@dataclass
+class _Written:
+    before: Entry | None
+    mark_before: Mark
+    by_git: bool
+    last_by_git: bool
+    settled: Mark | None = None
+
+
+class Authorship:
+    """The notes on one call or hook. If it is `guessed`, the writer of some change is unknown."""
+
+    def __init__(self, store: "CheckpointStore", *, recovering: bool = False) -> None:
+        self.guessed = self.git_ran = False
+        self.git: list[GitChange] = []
+        self.repository_root = store.repository.root
+        self._store, self._root = store, f"{store.root}/"
+        self._written: dict[str, _Written] = {}
+        self._unsettled: dict[str, tuple[int, float]] = {}
+        self._git_writes: GitWrites | None = None
+        self._looked = 0.0
+        self._log = store.folder / "written.jsonl"
+        if recovering:
+            self._recover()
+        else:
+            self._log.write_bytes(b"")
+
+    @property
+    def is_unsettled(self) -> bool:
+        return bool(self._unsettled)
+
+    @property
+    def names(self) -> list[str]:
+        """The files that the agent wrote, of those that were there before."""
+        return [name for name, written in self._written.items() if written.before and written.before.blob]
+
+    def lose_track(self, *, git_ran: bool = False) -> None:
+        """From here on, whatever changes counts as the agent's."""
+        self.guessed, self.git_ran = True, self.git_ran or git_ran
+        self._append(["guessed", self.git_ran])
+
+    def note_git(self, changes: Sequence[GitChange]) -> None:
+        self.git += changes
+        self._append(["git", [asdict(change) for change in changes]])
+
+    def note(self, accesses: Sequence[Access], pid: int, git: Command | None, *, may_destroy: bool) -> str | None:
+        """Note what a process is about to do. If that would destroy something for good, name it instead."""
+        by_git = git is not None and git.brings_files
+        for access in accesses:
+            if git:
+                self._git_writes = self._git_writes or GitWrites(self.repository_root)
+                if self._git_writes.begin(access, git):
+                    self._unsettled[""] = (pid, time.monotonic())
+            for path in _with_all_below(access, self._store.is_left_out):
+                if not path.startswith(self._root):
+                    continue
+                name = path.removeprefix(self._root)
+                destroys = access.kind in ("write", "remove", "move", "replace")
+                if not self._note(self._store.entry_for(name), pid, by_git, destroys, may_destroy):
+                    return name
+        return None
+
+    def _note(self, name: str, pid: int, by_git: bool, destroys: bool, may_destroy: bool) -> bool:
+        written = self._written.get(name)
+        is_ours = written is not None and (written.settled is None or written.settled == self._mark(name))
+        if written is None or not is_ours:
+            written = _Written(self._store.entry_now(name), self._mark(name), by_git, by_git)
+        elif written.last_by_git == by_git and written.settled is None and not _needs_a_copy(written.before):
+            self._unsettled[name] = (pid, time.monotonic())
+            return True
+
+        if destroys and _needs_a_copy(written.before) and self._mark(name)[1:3] == written.mark_before[1:3]:
+            assert written.before
+            written.before = self._store.with_copy(name, written.before)
+            if not (written.before.copy or may_destroy):
+                return False
+        written.by_git, written.last_by_git, written.settled = written.by_git or by_git, by_git, None
+        self._written[name], self._unsettled[name] = written, (pid, time.monotonic())
+        before = written.before and asdict(written.before)
+        self._append(["written", name, before, written.mark_before, written.by_git, by_git])
+        return True
+
+    def settle(self, *, everything: bool = False) -> None:
+        """Settle the paths whose writes are over, or `everything`."""
+        now = time.monotonic()
+        if not everything and now - self._looked < _SETTLE_AFTER:
+            return
+        has_moved_on, marks = cache(_has_moved_on), {}
+        for name, (pid, since) in list(self._unsettled.items()):
+            if not everything and (now - since < _SETTLE_AFTER or not has_moved_on(pid, now - since > 1)):
+                continue
+            if name == "" and self._git_writes:
+                self.note_git(self._git_writes.end())
+            elif (mark := self._mark(name) if everything else self._mark_if_closed(name)) is None:
+                continue
+            else:
+                self._written[name].settled = marks[name] = mark
+            del self._unsettled[name]
+        if marks:
+            self._append(["settled", marks])
+        self._looked = time.monotonic()
+
+    def own(self, changes: Sequence[Change], now: Tree) -> list[Change]:
+        """The agent's part of the changes that a scan found. Here `by_git` only says that git had a hand in one."""
+        own = {}
+        inodes = {written.mark_before[3] for written in self._written.values() if written.mark_before}
+        for change in changes:
+            # A file that has a second name changes with it.
+            if change.name not in self._written and (self.guessed or self._is_linked(change, inodes)):
+                own[change.name] = replace(change, by_git=self.git_ran)
+        for name, written in self._written.items():
+            after = now.get(name)
+            if not self.guessed and written.settled not in (None, self._mark(name)):
+                if written.settled == written.mark_before:
+                    continue
+                after = Entry(written.settled[0] if written.settled else 0, skipped=SOMEONE_ELSES)
+            if written.before != after:
+                by_git = written.by_git if after else written.last_by_git
+                own[name] = replace(Change.of(name, written.before, after), by_git=by_git)
+        return [own[name] for name in sorted(own)]
+
+    def _is_linked(self, change: Change, inodes: set[int]) -> bool:
+        with suppress(OSError):
+            status = os.lstat(self._root + change.name)
+            return stat.S_ISREG(status.st_mode) and status.st_nlink > 1 and status.st_ino in inodes
+        return False
+
+    def _mark(self, name: str) -> Mark:
+        try:
+            status = os.lstat(self._root + name)
+        except OSError:
+            return ()
+        if stat.S_ISDIR(status.st_mode):
+            return (status.st_mode, 0, 0, 0)
+        return (status.st_mode, status.st_size, status.st_mtime_ns, status.st_ino)
+
+    def _mark_if_closed(self, name: str) -> Mark | None:
+        """The path's mark, unless it is open for writing: the kernel grants no read lease then."""
+        mark = self._mark(name)
+        if not (mark and stat.S_ISREG(mark[0])):
+            return mark
+        with suppress(OSError), open(os.open(self._root + name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+            # A lease that is broken sends a signal, and this one is ignored.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            return self._mark(name)
+        return None
+
+    def _append(self, record: Sequence[Any]) -> None:
+        with self._log.open("a") as log:
+            log.write(json.dumps(record) + "\n")
+
+    def _recover(self) -> None:
+        if not self._log.exists():  # Release 0.1.0 kept none.
+            self.guessed = True
+            return
+        for line in self._log.read_text().split("\n")[:-1]:
+            match json.loads(line):
+                case ["guessed", git_ran]:
+                    self.guessed, self.git_ran = True, git_ran
+                case ["git", changes]:
+                    self.git += TypeAdapter(list[GitChange]).validate_python(changes)
+                case ["written", name, before, mark, by_git, last_by_git]:
+                    self._written[name] = _Written(before and Entry(**before), tuple(mark), by_git, last_by_git)
+                case ["settled", marks]:
+                    for name, mark in marks.items():
+                        self._written[name].settled = tuple(mark)
+
+
+def _needs_a_copy(entry: Entry | None) -> bool:
+    return entry is not None and not entry.is_held and not entry.is_folder
+
+
+def _with_all_below(access: Access, is_left_out: Callable[[str], bool]) -> Iterator[str]:
+    """The path, and if a folder is moved from or to it, all that the folder holds."""
+    yield access.path
+    moved = access.path if access.kind == "move" else access.source
+    if moved and not os.path.islink(moved) and not is_left_out(access.path):
+        for folder, folders, files in os.walk(moved):
+            there = access.path + folder.removeprefix(moved)
+            yield from (f"{there}/{name}" for name in (*folders, *files))
+            folders[:] = [name for name in folders if not is_left_out(f"{there}/{name}")]
+
+
+def _has_moved_on(pid: int, is_long_ago: bool) -> bool:
+    """Whether a process has finished the call that it was let go on with: it has ended, or waits for something else."""
+    try:
+        state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+    except OSError:
+        return True
+    return state in (b"S", b"T", b"Z") or (state == b"R" and is_long_ago)
