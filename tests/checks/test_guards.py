@@ -194,3 +194,12 @@ def test_a_guess_at_a_command_tells_what_goes_from_what_comes(workspace, command
 def test_editing_an_old_line_adds_nothing(after, fires):
     effect = Effect(files=[FileEffect("a.py", "total = legacy.km(dist)\n", after)])
     assert bool(Guard("no-legacy", adds="legacy").hits(effect)) == fires
+
+
+def test_a_guard_is_not_given_the_bytes_of_a_binary_file(play):
+    sizes = []
+    play(
+        shell("head -c 1000000 /dev/zero > a.png"),
+        guards=[lambda it: sizes.extend(len(f.after) for f in it.files if it.result)],
+    )
+    assert 0 < sum(sizes) < 100

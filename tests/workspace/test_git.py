@@ -1,7 +1,10 @@
 """Git gives its usual results in the sandbox, checks look only at the agent's own work, and undo knows about HEAD."""
 
+import signal
+
 import pytest
-from support.sharing import PAUSE, meanwhile, read, shell, take_back, write
+from support.server import use
+from support.sharing import PAUSE, during_the_pause, meanwhile, read, shell, take_back, write
 
 from sprag import Guard, Hook, SpragError
 from sprag.workspace import undo
@@ -196,3 +199,18 @@ def test_an_undo_that_meets_a_changed_file_leaves_git_as_it_was(play, repository
     with pytest.raises(SpragError, match="also changed"):
         take_back(model)
     assert state(git) == before
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_commit_hook_rewinds_nothing_and_runs_again(sprag, server, repository, git, commit, ending):
+    commit("Hook", **{"sprag.toml": f"[[hooks]]\nname = 'h'\non = 'before_commit'\nrun = '{PAUSE}; false'"})
+    server.script(use("run_bash", command="echo x > a; git add a; git commit -qm Agent"), "Done.")
+    process = sprag("run", "Go.", "--model", "openai:m", wait=False)
+    during_the_pause(repository, lambda: (process.send_signal(ending), process.communicate()))
+    assert git("log", "-1", "--format=%s") == "Agent"
+    sprag("resume", "last")
+    assert (git("log", "-1", "--format=%s"), git("status", "-s", "a"), "taken back" in server.last) == (
+        "Hook",
+        "A  a",
+        True,
+    )

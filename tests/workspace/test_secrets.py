@@ -79,7 +79,7 @@ def test_a_denied_read_is_denied_to_file_tools_and_the_shell(play, repository, g
     (repository / "link").symlink_to("private/k.txt")
     steps = [
         call("read_file", path="link"),
-        shell("cat private/k.txt"),
+        shell("git show HEAD:private/k.txt; cat ./p*/k.txt"),
         shell("grep -r CAN . ; cat p*/*; git grep CAN; git log -p"),
     ]
     results = play(

@@ -16,7 +16,7 @@ REMINDER = "If the task needs this, make a corrected call. Only if you can't, st
 TRY_AGAIN = "The run has been resumed, and what was in the way may be gone. Try again."
 QUESTION = "Is the task done? Answer DONE or NOT DONE, and nothing else."
 PURPOSE = "verdict"
-_ADMISSION = re.compile(r"^[\s*_#`]*NOT DONE\b", re.MULTILINE)
+_ADMISSION = re.compile(r"^[ \t*_#`]*NOT DONE\b", re.MULTILINE)
 _NOT_DONE = re.compile(r"not[\W_]+(yet[\W_]+)?done", re.IGNORECASE)
 _DONE = re.compile(r"(?i:\A[\W_]*(yes\W+)?done(?![a-z]))|\bDONE\W*\Z")
 

@@ -72,7 +72,9 @@ def _paths(run: Run, effect: Effect, *, reads: bool) -> Iterator[str]:
     if isinstance(path := effect.input.get("path"), str) and (reads or effect.edit):
         names.append(path)
     for command in parse(effect.command).commands if reads else ():
-        named = [os.path.join(folder, word) for word in command.operands for folder in command.folders]
+        # Git names a file in a commit as COMMIT:PATH.
+        words = [word.rpartition(":")[2] if command.program == "git" else word for word in command.operands]
+        named = [os.path.join(folder, word) for word in words if word for folder in command.folders]
         names += [name for name in named if os.path.lexists(run.files.root / name)]
     for name in (os.path.expanduser(name) for name in names if "\0" not in name):
         yield from (os.path.normpath(run.files.root / name), os.path.realpath(run.files.root / name))
