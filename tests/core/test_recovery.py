@@ -145,7 +145,7 @@ def test_after_a_kill_undo_covers_the_interrupted_call_but_not_what_the_user_did
     running.communicate()
     # Move the moment of death back, so that the user's file comes well after it and the agent's just before.
     [alive] = (tmp_path / "state").rglob("alive")
-    os.utime(alive, ns=(0, (workspace / "made").stat().st_ctime_ns - 3_000_000_000))
+    os.utime(alive, ns=(0, (workspace / "made").stat().st_ctime_ns - 400_000_000))
     wait_until(
         lambda: (
             (workspace / "mine").write_text("user")

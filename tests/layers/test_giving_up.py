@@ -2,10 +2,12 @@ import asyncio
 import json
 
 import pytest
+from support.sharing import write
 
 from sprag import Agent, Hook, RunFailed
 from sprag.journal import SqliteJournal
 from sprag.layers.giving_up import INSTRUCTION, REMINDER, TRY_AGAIN
+from sprag.project import load_agent
 from sprag.session import Session
 from sprag.testing import ScriptedModel, call
 
@@ -62,6 +64,8 @@ FAILING, PASSING = call("run_bash", command="false"), call("run_bash", command="
         (["I would edit the file."], True),
         ([PASSING, FAILING, "It seems that the path is wrong."], True),
         ([PASSING, "Sadly, this is not done."], True),
+        ([PASSING, "I could not fix it."], True),
+        ([PASSING, "It prints:\n```\nNOT DONE export\n```"], True),
         ([FAILING, PASSING, "Fixed."], False),
     ],
 )
@@ -70,7 +74,20 @@ def test_in_doubt_the_model_is_asked_once_and_the_user_gets_the_first_answer(wor
     assert (result.output, result.steps) == (steps[-1], len(steps) + is_asked)
 
 
-@pytest.mark.parametrize("verdict", ["NOT DONE", "Not done.", "I haven't done it.", "", "DONE or NOT DONE", "Maybe."])
+@pytest.mark.parametrize(
+    "verdict",
+    [
+        "NOT DONE",
+        "Not done.",
+        "I haven't done it.",
+        "",
+        "DONE or NOT DONE",
+        "Maybe.",
+        "It isn't DONE.",
+        "Done? No.",
+        "Done: false",
+    ],
+)
 def test_only_done_completes_and_a_resumed_run_tries_again(workspace, verdict):
     agent = Agent(
         model := ScriptedModel(FAILING, "Try another.", PASSING, "Fixed.", verdict=verdict), workspace=workspace
@@ -99,3 +116,13 @@ def test_a_run_that_nothing_checked_says_so(sprag, server, workspace, model, hoo
     said = ["unchecked" in done.stderr, json.loads(done.stdout.splitlines()[-1])["unchecked"]]
     said += [json.loads(sprag("runs", "--json").stdout)[0]["unchecked"], len(server.verdicts_asked) == 1]
     assert said == [not hook] * 4
+
+
+@pytest.mark.parametrize(
+    ("hook", "unchecked"),
+    [({"command": "true"}, False), ({"command": "exit 1"}, True), ({"command": "true", "async": True}, True)],
+)
+def test_a_stop_hook_of_claude_codes_counts_as_a_check_only_if_it_could_have_refused(workspace, hook, unchecked):
+    write(workspace, {".claude/settings.json": json.dumps({"hooks": {"Stop": [{"hooks": [hook]}]}})})
+    agent = load_agent(model=ScriptedModel(FAILING, "Fine."))
+    assert agent.journal.summary(agent.run_sync("Go.").id).unchecked == unchecked

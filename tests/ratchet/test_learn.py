@@ -223,3 +223,23 @@ def test_a_case_holds_nothing_that_was_read_from_an_ignored_file(sprag, server, 
     assert sprag("learn", "last", *RULE, "--yes").returncode == 0
     case = "".join(path.read_text() for path in (repository / ".sprag").rglob("*") if path.is_file())
     assert [word for word in ("Tr0ub4dore", "Wilhelmine", "078-05", "A project.") if word in case] == ["A project."]
+
+
+def test_a_copy_of_an_ignored_file_is_left_out_and_the_models_own_code_is_not(sprag, server, repository, commit):
+    commit("Ignore", **{".gitignore": "*.log\ndata/\n"})
+    write(repository, {"data/people.csv": "Wilhelmine,078-05-1120\n"})
+    server.script(
+        use("write_file", path="cart.py", content="def cart_total(line_items): missing_name\ncart_total(1)\n"),
+        use("run_bash", command="python3 cart.py > run.log 2>&1; tail run.log; head data/people.csv > fixture.csv"),
+        use("run_bash", command="python3 -c \"print(open('data/people.csv').read().upper())\""),
+        use("write_file", path="opt.py", content=BAD),
+        "Done.",
+    )
+    sprag("run", "Write the optimizer.", "--model", "openai:gpt-6.2-sol")
+    assert sprag("learn", "last", *RULE, "--yes").returncode == 0
+    case = "".join(path.read_text() for path in (repository / ".sprag").rglob("*") if path.is_file())
+    assert ("wilhelmine" in case.lower(), "078-05" in case, "+def cart_total(line_items)" in case) == (
+        False,
+        False,
+        True,
+    )

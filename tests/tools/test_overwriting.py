@@ -11,7 +11,15 @@ EDIT = call("edit_file", path="a.py", old="x", new="y")
 
 
 @pytest.mark.parametrize(
-    ("earlier", "later"), [([READ], []), ([WRITE], []), ([], []), ([READ], [EDIT]), ([READ], [shell("echo >> a.py")])]
+    ("earlier", "later"),
+    [
+        ([READ], []),
+        ([WRITE], []),
+        ([], []),
+        ([READ], [EDIT]),
+        ([READ], [call("read_file", path="a.py", limit=1)]),
+        ([READ], [shell("echo >> a.py")]),
+    ],
 )
 def test_a_save_that_the_model_has_not_seen_is_not_overwritten(play, workspace, earlier, later):
     write(workspace, {"a.py": "x\n"})

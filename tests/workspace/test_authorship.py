@@ -2,11 +2,13 @@
 
 import os
 import re
+import time
 from pathlib import Path
 
 import pytest
 from support import stored_bytes
-from support.sharing import BIG, PAUSE, meanwhile, notices, read, shell, take_back, write
+from support.server import use
+from support.sharing import BIG, PAUSE, during_the_pause, meanwhile, notices, read, shell, take_back, write
 
 from sprag import Guard, Hook, SpragError
 from sprag.testing import call
@@ -137,3 +139,40 @@ def test_a_huge_ignored_folder_bars_nothing_and_its_secrets_stay_hidden(bash, re
     monkeypatch.setattr("sprag.workspace.survey._MOST_IGNORED_FOLDERS", 5)
     write(repository, {".gitignore": "data/", "data/.env": "A=hidden"} | {f"data/{n}/{n}/x": "" for n in range(40)})
     assert "hidden\n" not in bash("cat data/.env").output + "\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "(echo legacy; {}) >> README.md",
+        "echo legacy >> README.md; {}",
+        "echo legacy >> README.md; {}; echo more >> README.md",
+    ],
+)
+def test_an_editors_save_amid_the_agents_writes_survives_a_guard_and_undo(play, repository, tier, command):
+    def save():
+        write(repository, {"draft": read(repository, "README.md")[0] + "mine\n"})
+        (repository / "draft").replace(repository / "README.md")
+
+    with meanwhile(repository, save):
+        model = play(shell(command.format(PAUSE)), guards=[Guard("no-legacy", adds="legacy")])
+    with pytest.raises(SpragError, match="also changed outside the run"):
+        take_back(model)
+    assert "mine" in read(repository, "README.md")[0]
+
+
+def test_after_a_kill_a_file_that_the_command_had_open_can_become_the_users(sprag, server, workspace, tier):
+    server.script(use("run_bash", command=f"echo x > done.md; (echo x; {PAUSE}) > report.md"))
+    process = sprag("run", "Go.", "--model", "openai:m", wait=False)
+    during_the_pause(workspace, lambda: (process.kill(), process.communicate()))
+    time.sleep(1)
+    write(workspace, {"report.md": "mine"})
+    sprag("undo", "last")
+    assert read(workspace, "done.md", "report.md") == [None, "mine"]
+
+
+def test_a_large_old_file_in_an_ignored_build_folder_is_copied_too(play, repository, tier):
+    write(repository, {".gitignore": "build/", "build/a.o": ""})
+    (repository / "build/model.bin").write_bytes(BIG)
+    take_back(play(shell("rm -rf build")))
+    assert (repository / "build/model.bin").stat().st_size == len(BIG)

@@ -1,6 +1,7 @@
 """Git gives its usual results in the sandbox, checks look only at the agent's own work, and undo knows about HEAD."""
 
 import signal
+import subprocess
 
 import pytest
 from support.server import use
@@ -214,3 +215,68 @@ def test_an_interrupted_commit_hook_rewinds_nothing_and_runs_again(sprag, server
         "A  a",
         True,
     )
+
+
+@pytest.fixture
+def conflicting(branches, git, commit):
+    commit("Conflict", **{"app.py": LINES + "theirs\n"})
+    return branches
+
+
+def merge_state(git, repository):
+    return state(git), git("ls-files", "--stage"), read(repository, ".git/MERGE_HEAD")
+
+
+@pytest.mark.parametrize("command", ["git merge --abort", "echo fine > app.py; git commit -qam Merged"])
+def test_undo_takes_up_the_users_merge_again(play, conflicting, git, tier, command):
+    subprocess.run(["git", "-c", "user.name=a", "-c", "user.email=a@b", "merge", "other"], capture_output=True)
+    before = merge_state(git, conflicting)
+    take_back(play(shell(command)))
+    assert (merge_state(git, conflicting), "UU app.py" in git("status", "-s")) == (before, True)
+
+
+def test_a_mistake_in_a_merge_commit_leaves_the_merge_under_way(play, conflicting, git, tier):
+    before = merge_state(git, conflicting)
+    model = play(
+        shell("git merge other"),
+        shell("echo fine > app.py; echo legacy_2 > b.py; git add -A; git commit -qm Merged"),
+        guards=GUARDS,
+    )
+    assert (git("log", "-1", "--format=%s"), git("rev-parse", "MERGE_HEAD")) == ("Conflict", git("rev-parse", "other"))
+    take_back(model)
+    assert merge_state(git, conflicting) == before
+
+
+def test_a_mistake_is_taken_off_each_branch_that_it_reached(play, branches, git, tier):
+    command = (
+        "git switch -qc f; echo legacy >> app.py; git commit -qam Bad; sleep .3; git switch -q main; git merge -q f"
+    )
+    play(shell(command), guards=GUARDS)
+    assert ("Bad" in git("log", "--branches"), git("status", "-s")) == (False, "")
+
+
+@pytest.mark.parametrize("command", ["git switch other", "git stash"])
+def test_what_git_could_only_half_do_from_a_subfolder_is_taken_back(bash, branches, git, tier, command):
+    write(branches, {"README.md": "mine", "tests/mine": "mine"})
+    git("add", "tests/mine")
+    before = state(git)[1:]
+    result = bash(command, workspace=branches / "tests")
+    assert ("outside the workspace" in result.text, state(git)[1:]) == (True, before)
+
+
+@pytest.mark.parametrize("command", ["git worktree add -q wt other", "git clone -q -b other . wt"])
+def test_a_checkout_inside_the_workspace_fires_no_guard(play, branches, git, tier, command):
+    model = play(shell(command), guards=GUARDS)
+    assert (model.results[0].is_error, git("status", "-s", cwd=branches / "wt")) == (False, "")
+
+
+def test_no_worktree_is_left_half_gone(play, branches, git, tier):
+    take_back(play(shell("git worktree add -q $TMPDIR/w other; git worktree add -q --detach wt")))
+    assert (git("worktree", "list").count("\n"), git("status", "-s", cwd=branches / "wt")) == (1, "")
+
+
+def test_changing_a_remote_takes_approval_and_then_works(play, repository, git, tier):
+    git("remote", "add", "origin", "../a")
+    answers, step = iter([False, True]), shell("git remote rename origin upstream")
+    results = play(step, step, person=lambda asked: next(answers)).results
+    assert ([result.is_error for result in results], git("remote")) == ([True, False], "upstream")

@@ -8,7 +8,8 @@ from support.sharing import read, shell, write
 
 from sprag.agent import default_layers
 from sprag.checks.claude.settings import ClaudeSettings
-from sprag.testing import call
+from sprag.project import Project, load_agent
+from sprag.testing import ScriptedModel, call
 from sprag.util.text import MASK, Secrets
 
 
@@ -30,7 +31,13 @@ PRIVATE_KEY = f"-----BEGIN PRIVATE KEY-----\n{BODY}\n{noise(63)}A\nQUJD\n-----EN
         (noise(14), "postgres://app:{}@db/x"),
         (noise(30), "https://{}@git.example.com/a.git"),
         (noise(40), "extraheader = AUTHORIZATION: basic {}"),
+        (noise(32), "GET /a?page=2&access_token={} 200"),
+        (noise(33), "{'Authorization': 'Bearer {}'}"),
+        (noise(34), "x-api-key: {}"),
+        ("CorrectHorseBattery", "postgres://app:{}@db/x"),
         (BODY, PRIVATE_KEY),
+        (BODY, "".join(f"  12\t+{line}\n" for line in PRIVATE_KEY.splitlines())),
+        (BODY, PRIVATE_KEY.partition("\n")[2]),
         (BODY, json.dumps({"private_key": PRIVATE_KEY})),
     ],
 )
@@ -48,6 +55,9 @@ def test_ordinary_code_is_left_alone(play, workspace, monkeypatch):
         "url = f'postgres://{user}:{password1}@db'\nif text.startswith('-----BEGIN PRIVATE KEY-----'):\n"
         f"    api_key = load_key_for_version2_of_the_service(sha='{noise(40, string.hexdigits.lower())}')\n"
     )
+    settings += "BUCKET=myapp2024uploads\nKEY_BACKEND=cache.backends.LocMemCache2\n"
+    code += "myapp2024uploads, cache.backends.LocMemCache2, docker://alpine:3.18.4-r0@sha256:ab\n"
+    code += "http://localhost:3000?email=bob@example.com, AbstractSingletonProxyFactoryBean\n"
     write(workspace, {".env": settings, "app.py": code})
     assert play(call("read_file", path="app.py")).results[0].text == code
 
@@ -111,3 +121,28 @@ def test_the_users_own_ask_rules_ask(play, workspace, tmp_path, tier, approve):
         ["x\n" if approve else None],
     )
     assert ["CANARY" in result.text for result in results[:2]] == [approve] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("config/master.key", "{}"),
+        (".streamlit/secrets.toml", 'password = "{}"'),
+        (".dev.vars", "API_TOKEN={}"),
+        ("terraform.tfvars", 'db_password = "{}"'),
+        (".yarnrc.yml", "npmAuthToken: {}"),
+        ("accessKeys.csv", "Access key ID,Secret access key\nA,{}"),
+    ],
+)
+def test_a_credential_file_is_known_by_its_name_and_content(play, workspace, name, text):
+    write(workspace, {name: text.format(f"a1{noise(18)}")})
+    results = play(call("read_file", path=name), shell(f"cat {name}")).results
+    assert [result.is_error for result in results] == [True, True]
+
+
+def test_rules_of_a_subfolder_and_without_a_path_hold_and_refuse_nothing_harmless(workspace, repository, tier):
+    write(workspace, {"pkg/data/a.csv": "CANARY", "pkg/build/x": ""})
+    under(workspace, "pkg/.claude/settings.json", deny=["Read(./data/*.{csv,json})", "Read(./build)", "Edit"])
+    model = ScriptedModel([shell("cat data/*"), shell("touch new"), shell("echo build; test -n build")], "Done.")
+    load_agent(Project.find(workspace / "pkg"), model=model).run_sync("Go.")
+    assert ([result.is_error for result in model.results], read(workspace, "pkg/new")) == ([True, True, False], [None])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from sprag.core.effects import Change, GitChange, merged, own_work
+from sprag.core.effects import Change, GitChange, interleaved, merged, own_work
 from sprag.core.events import FilesChanged
 from sprag.core.messages import Call
 from sprag.core.run import Run
@@ -16,12 +16,13 @@ from sprag.util.git import Repository
 from sprag.util.paths import private_folder, run_folder
 from sprag.util.text import some
 from sprag.workspace.checkpoints import provenance_of, recorded_for, store_of
-from sprag.workspace.commits import NewCommits, new_commits, unstaging
+from sprag.workspace.commits import NewCommits, for_undo, new_commits, short, unstaging
 from sprag.workspace.git_state import INDEX
 from sprag.workspace.undo import apply_recorded
 
 REVERTED = "So this call's changes to these files were taken back: {paths}"
-UNCOMMITTED = "The commit that held them was taken back too (it was {commit}), and its other changes are not lost."
+NOT_REVERTED = "These could not be taken back, as when someone else has changed them too, so mend them: {paths}"
+UNCOMMITTED = "The commit that held them was taken back too: {branch} is at {base}, not {commit}. Look at `git status`."
 STILL_COMMITTED = "The commit that holds them stays, because someone else has committed on top of it. Tell the user."
 
 
@@ -79,7 +80,8 @@ class Aftermath:
         # Where it is unclear whose a change is, or where else its content might be, the user gets a copy.
         is_unsure = now.guessed or any(change.is_lost for change in changes)
         self._keep_copies([change for change in changes if is_unsure or change.moved_in])
-        wanted = [change.reversed() for change in changes if replace(change, moved_in=False).reversible]
+        shared = interleaved(change for event in now.events for change in event.changes)
+        wanted = [it.reversed() for it in changes if replace(it, moved_in=False).reversible and it.path not in shared]
 
         refused = {
             it.path for it in (*changes, *self.only_committed) if it in changes or paths is None or it.path in paths
@@ -88,7 +90,15 @@ class Aftermath:
         made = await apply_recorded(self.run, self.call, wanted, git, "rollback")
         reverted = {change.path for change in made if not change.of_a_folder}
         reverted |= {change.path for change in self.only_committed if git and change.path in refused}
-        return reverted, [REVERTED.format(paths=some(sorted(reverted)) or "none"), *notes]
+        if staying := [it.path for it in changes if not it.of_a_folder and it.path not in reverted]:
+            notes.append(NOT_REVERTED.format(paths=some(staying)))
+        return reverted, [REVERTED.format(paths=some(sorted(reverted)) or "none"), *dict.fromkeys(notes)]
+
+    async def take_back_whole(self) -> None:
+        """Take back all that the call did, what git brought included."""
+        git = for_undo(Repository.at(store_of(self.run).repository.root), self.git)
+        files = [change.reversed() for change in self.changes if change.reversible]
+        await apply_recorded(self.run, self.call, files, git, "rollback")
 
     def _out_of_git(self, paths: set[str]) -> tuple[list[GitChange], list[str]]:
         repository, notes = Repository.at(store_of(self.run).repository.root), []
@@ -102,7 +112,8 @@ class Aftermath:
                 notes.append(STILL_COMMITTED)
                 continue
             changes |= {change.name: change for change in dropping}
-            notes.append(UNCOMMITTED.format(commit=str(commits.change.after)[:12]))
+            name, base, tip = map(short, (commits.change.name, dropping[0].after, commits.change.after))
+            notes.append(UNCOMMITTED.format(branch=name, base=base, commit=tip))
             if commits.change.name in ("HEAD", branch.removeprefix("ref: ")):
                 head = dropping[0].after or ""
         files = [self.run.files.root / path for path in sorted(paths)]

@@ -82,6 +82,10 @@ class Check:
         """Whether it needs this file's text in `effect.files`."""
         return False
 
+    def vouches(self, run: Run) -> bool:
+        """Whether its silence at a stop means that the work has been checked."""
+        return True
+
     def names(self) -> list[str]:
         """The names by which `without` leaves it out."""
         return [self.kind]

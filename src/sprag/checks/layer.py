@@ -16,7 +16,7 @@ from sprag.core.effects import Change, Effect, FileEffect, merged, of_command, o
 from sprag.core.layer import Layer, NextRun, NextTool
 from sprag.core.messages import Call, ToolResult
 from sprag.core.run import Run, Setup
-from sprag.errors import RunStopped, ToolError
+from sprag.errors import RunStopped, SpragError, ToolError
 from sprag.shell.line import parse
 from sprag.util.text import clip, some
 from sprag.workspace.authorship import Authorship
@@ -38,6 +38,7 @@ COMMIT_STAYS = (
     "The commit {commit} fails a check. It stays, since it may not be yours alone, so fix it in a new one. {reports}"
 )
 COMMIT_REFUSED = "The commit was taken back, and its changes are not lost (it was {commit}). {reports}"
+OUT_OF_REACH = "git had to change {path}, which is outside the workspace. {outcome} Tell the user."
 PUSH_APART = "Commits are checked before they leave, so commit and push in separate calls."
 _AFTER: tuple[Point, ...] = ("after_tool", "after_edit")
 _RECORDED: tuple[Point, ...] = (*_AFTER, "before_commit")
@@ -262,6 +263,8 @@ async def _run_recorded(run: Run, call: Call, effect: Effect, next: NextTool) ->
         await _judge_interrupted(run, call, commits_too=False)
         raise
 
+    if authorship and authorship.out_of_reach:
+        return await _taken_back_whole(run, call, authorship.out_of_reach)
     changes = merged(change for event in recorded_for(run, call) if event.cause != "hook" for change in event.changes)
     if lost := [change.path for change in changes if change.is_lost]:
         result = result.adding(LOST.format(paths=some(lost)))
@@ -269,6 +272,16 @@ async def _run_recorded(run: Run, call: Call, effect: Effect, next: NextTool) ->
     if files and effect.command:
         result = result.adding(_described(files), gap="\n")
     return replace(result, changed=tuple(change.path for change in files) or result.changed)
+
+
+async def _taken_back_whole(run: Run, call: Call, path: str) -> ToolResult:
+    """Git carries on when it can't write a file, which would leave a switch or a stash half done."""
+    try:
+        await Aftermath.of(run, call).take_back_whole()
+        outcome = "So the whole call was taken back."
+    except SpragError as error:
+        outcome = f"The call is half done, and taking it back failed: {error}"
+    return ToolResult(OUT_OF_REACH.format(path=path, outcome=outcome), is_error=True)
 
 
 def _described(files: Sequence[Change]) -> str:
@@ -290,7 +303,7 @@ async def _judge_answer(run: Run, effect: Effect) -> list[tuple[Check, Fail]]:
         if point in check.points:
             _halt_if_asked(verdicts := await check.judge(run, point, effect))
             failures += [(check, verdict) for verdict in verdicts if isinstance(verdict, Fail)]
-    run.checked = not failures and any(check not in inherited for check in _checks(run, "before_stop"))
+    run.checked = not failures and any(it.vouches(run) for it in _checks(run, "before_stop") if it not in inherited)
     return failures
 
 

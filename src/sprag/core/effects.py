@@ -183,3 +183,16 @@ def own_work(changes: Iterable[Change]) -> list[Change]:
     for change in changes:
         own[change.name] = [] if change.by_git else [*own.get(change.name, ()), change]
     return merged(change for chain in own.values() for change in chain)
+
+
+def interleaved(changes: Iterable[Change]) -> list[str]:
+    """The files that someone else changed between two of these changes."""
+    chains: dict[str, Change] = {}
+    broken = []
+    for change in changes:
+        if (earlier := chains.get(change.name)) and earlier.after != change.before and not change.of_a_folder:
+            broken.append(change.path)
+        chains[change.name] = Change(change.path, (earlier or change).before, change.after)
+        if chains[change.name].before == change.after:
+            del chains[change.name]
+    return broken

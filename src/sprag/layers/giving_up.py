@@ -18,7 +18,11 @@ QUESTION = "Is the task done? Answer DONE or NOT DONE, and nothing else."
 PURPOSE = "verdict"
 _ADMISSION = re.compile(r"^[ \t*_#`]*NOT DONE\b", re.MULTILINE)
 _NOT_DONE = re.compile(r"not[\W_]+(yet[\W_]+)?done", re.IGNORECASE)
-_DONE = re.compile(r"(?i:\A[\W_]*(yes\W+)?done(?![a-z]))|\bDONE\W*\Z")
+_DONE = re.compile(r"[\W_]*(yes\W+)?((the task|it) is )?done[*_`]*([.!,]|\s*$|\s*\n|\s+[-\u2013\u2014])", re.IGNORECASE)
+_DOUBT = re.compile(
+    rf"{_NOT_DONE.pattern}|\bI (could not|couldn.t|was unable|am unable|can.?t|cannot)\b", re.IGNORECASE
+)
+_QUOTED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 
 
 class Confirmed(Event):
@@ -38,7 +42,7 @@ class GivingUp(Layer):
         if run.history.final_reply and _has_given_up(run, run.history.final_reply.text):
             run.tell(TRY_AGAIN, source=self.name)
         answer = await next(run, setup.adding(INSTRUCTION))
-        if isinstance(answer, str) and _ADMISSION.search(answer):
+        if isinstance(answer, str) and _admits(answer):
             raise GaveUp(f"The model gave up: {clip(answer, 1500)}")
         if isinstance(answer, str) and _is_in_doubt(run, answer) and not await self._confirms(run):
             raise GaveUp(
@@ -54,7 +58,7 @@ class GivingUp(Layer):
         messages = [*history.messages, Note(QUESTION, self.name)]
         reply = await ask(run, Request(run.setup.model, history.system, history.tools, messages, PURPOSE))
         said = reply.text.rpartition("</think>")[2]
-        done = bool(_DONE.search(said)) and not (reply.calls or _NOT_DONE.search(said))
+        done = bool(_DONE.match(said)) and not (reply.calls or _NOT_DONE.search(said))
         run.record(Confirmed(done=done, text=clip(reply.text, 1500)))
         return done
 
@@ -67,10 +71,14 @@ class GivingUp(Layer):
         return result.adding(REMINDER, model_only=True) if effect.command or effect.edit else result
 
 
+def _admits(answer: str) -> bool:
+    return bool(_ADMISSION.search(_QUOTED.sub("", answer)))
+
+
 def _has_given_up(run: Run, answer: str) -> bool:
     """Whether the answer that the conversation ends with has already failed the run."""
     asked = run.events(Confirmed)
-    return bool(_ADMISSION.search(answer) or (asked and not asked[-1].done and asked[-1].seq > run.history.round.seq))
+    return bool(_admits(answer) or (asked and not asked[-1].done and asked[-1].seq > run.history.round.seq))
 
 
 def _is_in_doubt(run: Run, answer: str) -> bool:
@@ -80,7 +88,9 @@ def _is_in_doubt(run: Run, answer: str) -> bool:
         return False
     for message in reversed(run.history.messages):
         if isinstance(message, Results):
-            return message.answers[-1][1].is_error or bool(_NOT_DONE.search(answer))
+            actions = [result for call, result in message.answers if not run.is_read_only(call)]
+            failed = message.answers[-1][1].is_error or any(result.is_error for result in actions[-1:])
+            return failed or bool(_DOUBT.search(answer))
         if isinstance(message, Note) and message.source == "user":
             break
     return True

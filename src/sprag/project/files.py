@@ -69,7 +69,7 @@ class Project:
 
     @cached_property
     def claude(self) -> ClaudeSettings:
-        return ClaudeSettings.load(self.moved(self.root), self.root)
+        return ClaudeSettings.load(self.moved(self.root), from_root(self.root, self.workspace))
 
     @cached_property
     def unsafe(self) -> dict[str, Any]:

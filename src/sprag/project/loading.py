@@ -17,7 +17,7 @@ from sprag.core.layer import Layer
 from sprag.core.messages import Model
 from sprag.core.protocols import Journal
 from sprag.errors import UsageError
-from sprag.layers.budget import MAX_COST
+from sprag.layers.budget import MAX_COST, require_price
 from sprag.layers.memory import Memory
 from sprag.project.files import Project
 from sprag.project.settings import HookTable, Settings
@@ -151,6 +151,8 @@ def connect(options: Options, settings: Settings) -> models.Adapter:
         str(options.model), context_window=window, params=settings.request, silence=silence, price=price
     )
     model.check()
+    if options.max_cost is not None:
+        require_price(model)
     return model
 
 

@@ -27,7 +27,7 @@ class CaseTable(Table):
     version: Version = 1
     task: Text
     then: Annotated[list[Text], OneOrMore] = Field(default=[])
-    check: str = ""
+    check: Annotated[str, StringConstraints(strip_whitespace=True)] = ""
     commit: Annotated[str, StringConstraints(pattern=r"^([0-9a-fA-F]{7,64})?$")] = ""
     workspace: Relative = "."
     files: dict[Relative, str] = Field(default={})

@@ -62,8 +62,7 @@ class CaseBuilder:
     def make(self, made: RecordedCall | None, effect: Effect | None, guard: Guard | None, check: str) -> UnsavedCase:
         """Build the case. With the call that `made` the mistake, it can be forked just before that."""
         journal, summary = self.record.journal, self.record.summary
-        # What the rule itself names is in the open already.
-        self._ignored.allow(f"{guard.adds} {guard.command} {guard.message}" if guard else "")
+        self._ignored.allow(guard)
         patches = Patches(self.project, self.record, self.include, self.masked)
         patches.make(commit := patches.commit(), made)
         cut = UnsavedCase(patches.files, sorted(patches.paths), patches.lacks)
@@ -95,8 +94,8 @@ class CaseBuilder:
         cut.files[file_of(type(part))] = json.dumps(data, indent=1, ensure_ascii=False).encode() + b"\n"
 
     def _result(self, call: Call, result: ToolResult) -> ToolResult:
-        text = LEFT_OUT if self._ignored.is_read_by(call) else clip(result.text, _LONGEST_RESULT)
-        return replace(result, content=text, seen=None)
+        text = LEFT_OUT if self._ignored.is_read_by(call) else self._ignored.without_lines(result.text)
+        return replace(result, content=clip(text, _LONGEST_RESULT), seen=None)
 
     def _without_ignored(self, effect: Effect) -> Effect:
         """The effect with only the new lines of any ignored file."""

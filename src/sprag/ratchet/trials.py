@@ -51,6 +51,7 @@ class CostLimit:
     dollars: float
     spent: float = 0.0
     known: bool = True
+    is_users_own: bool = False
 
     @classmethod
     def of(cls, project: Project, given: float | None, used: Sequence[Model]) -> Self:
@@ -58,7 +59,7 @@ class CostLimit:
         dollars = given or project.settings.limits.max_cost
         for model in used if dollars else ():
             require_price(model)
-        return cls(dollars or MAX_COST)
+        return cls(dollars or MAX_COST, is_users_own=bool(dollars))
 
     @property
     def reached(self) -> bool:
@@ -134,6 +135,8 @@ class TrialRunner:
 
     async def run(self, case: Case, template: TrialCopy, arm: Arm, *, fork: bool, until: str | None = None) -> Trial:
         """Run one trial. With `until`, it ends as soon as that rule's guard fires, and no check is run."""
+        if self.limit.is_users_own:
+            require_price(arm.model)
         trial = Trial(f"trial-{secrets.token_hex(6)}")
         with template.duplicate() as copy:
             agent = self._agent(copy, arm, _TrialLimits(self.limit, trial, until))

@@ -21,7 +21,9 @@ _MOST_FOLDERS = 64
 _MOST_READINGS = 200
 # Undo restores files. It can't restore git's history, or anything that has left the machine.
 _IRREVERSIBLE = re.compile(
-    r"git (push|rebase|prune|filter-branch|filter-repo|stash (drop|clear)|reflog (expire|delete)|worktree remove)( |$)"
+    r"git (push|rebase(?! --(continue|show-current-patch))|prune|remote (remove|rm|rename|set-url))( |$)"
+    r"|git repack( .*)? -\w*a|git (filter-branch|filter-repo|stash (drop|clear)"
+    r"|reflog (expire|delete)|worktree remove)( |$)"
     r"|git reset( .*)? --hard|git gc .*--prune|git (branch|tag|update-ref)( .*)? (-\w*[dDfM]\w*|--delete|--force)( |$)"
     r"|git (checkout( .*)? -B|switch( .*)? -C)"
     r"|git clean(?!.* (-\w*n|--dry-run))( .*)? -\w*([xX]|ff)"
@@ -31,7 +33,7 @@ _IRREVERSIBLE = re.compile(
 )
 _BRINGS = re.compile(
     r"git (checkout|switch|restore|stash|merge|pull|rebase|reset|cherry-pick|revert|worktree|bisect|submodule"
-    r"|sparse-checkout|lfs (pull|checkout))( |$)"
+    r"|am|clone|sparse-checkout|lfs (pull|checkout))( |$)"
 )
 
 
@@ -75,7 +77,8 @@ class Command:
 
     @property
     def is_irreversible(self) -> bool:
-        return any(map(_IRREVERSIBLE.match, self.readings))
+        expires = self.program == "git" and any(re.match(r"(?i)gc\.\w*expire\w*=", word) for word in self.words)
+        return expires or any(map(_IRREVERSIBLE.match, self.readings))
 
     @property
     def brings_files(self) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import difflib
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -21,8 +22,9 @@ from sprag.util.text import MASK, counted
 
 CHANGED_MEANWHILE = (
     "{path} was not written, because it has changed since you last saw it, and that change would be lost. "
-    "Read it with read_file, then write it again or use edit_file."
+    "Read all of it with read_file, then write it again or use edit_file."
 )
+_GOES_ON = re.compile(r"\[The file goes on\. .*\]$")
 LONGEST_LINE = 4_000
 LARGEST_EDIT = 50_000_000
 
@@ -42,11 +44,13 @@ async def read_file(
     real = _existing(run.files.locate(path, call=call), path)
     room = await run.room_for_a_result() if real.stat().st_size > SMALL_RESULT else SMALL_RESULT
 
-    def read() -> ToolResult:
-        version = seen(run, real, real.read_bytes()) if real.stat().st_size <= LARGEST_EDIT else None
-        return ToolResult(_page(run, real, path, offset, limit, room - 100), seen=version)
-
-    return await asyncio.to_thread(read)
+    content = await asyncio.to_thread(real.read_bytes) if real.stat().st_size <= LARGEST_EDIT else None
+    page = await asyncio.to_thread(_page, run, real, path, offset, limit, room - 100)
+    if content is None:
+        return ToolResult(page)
+    # A change is seen by reading the whole file, or the last page of one that takes several.
+    is_whole = not _GOES_ON.search(page[-80:]) and (offset <= 1 or len(content) > room - 100 or offset > 2000)
+    return ToolResult(page, seen=seen(run, real, content) if is_whole or not is_news(run, real, content) else None)
 
 
 def _page(run: Run, real: Path, path: str, offset: int, limit: int, room: int) -> str:

@@ -36,7 +36,7 @@ def is_news(run: Run, real: Path, content: bytes) -> bool:
         return False
     for event in run.top.events(FilesChanged):
         if event.time > since and event.cause != "hook" and (event.call_key or "").rpartition("~")[0] == run.id:
-            for change in (change for change in event.changes if change.path == path):
+            for change in (change for change in event.changes if change.path == path and not change.by_git):
                 if event.cause == "rollback" or known is None or not change.before or known == change.before.blob:
                     known = change.after.blob if change.after else None
     if known is not None:

@@ -1,6 +1,7 @@
 """Running git outside the sandbox, and reading the user's repository with it."""
 
 import os
+import shutil
 import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from sprag.util.text import as_text
 
 # The whole environment for git on Sprag's own repositories, where no setting of the user's may apply.
 _ISOLATED = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
+_ISOLATED["GIT_ALLOW_PROTOCOL"] = "none"
 # Through each of these, a later git command of the user's could be made to run code outside the sandbox.
 _STEERING = ("config", "config.worktree", "commondir", "hooks")
 _INNER = ("worktrees/*/HEAD", "modules/*/HEAD", "modules/*/*/HEAD", "modules/*/*/*/HEAD")
@@ -74,8 +76,8 @@ class Repository(Git):
     folders: tuple[Path, ...] = ()
 
     @classmethod
-    def at(cls, root: Path) -> Self:
-        bare = cls(root, trusted_program("git", root))
+    def at(cls, root: Path, *, isolated: bool = False) -> Self:
+        bare = cls(root, trusted_program("git", root), isolated)
         dot_git = root / ".git"
         if not dot_git.is_file():
             return replace(bare, folders=(dot_git,)) if dot_git.is_dir() and not dot_git.is_symlink() else bare
@@ -109,6 +111,12 @@ class Repository(Git):
         records = [record for folder in self.folders[-1:] for record in folder.glob("worktrees/*/gitdir")]
         links = [Path(os.path.normpath(it.parent / os.fsdecode(it.read_bytes()).strip())) for it in records]
         return [link for link in links if link.name == ".git" and link.is_file() and not link.is_symlink()]
+
+    def forget_worktrees_in(self, folder: Path) -> None:
+        """Unregister the worktrees in a folder that is about to go, so that their branches are free again."""
+        for record in [record for common in self.folders[-1:] for record in common.glob("worktrees/*/gitdir")]:
+            if os.fsdecode(record.read_bytes()).startswith(f"{folder}/") and not record.parent.is_symlink():
+                shutil.rmtree(record.parent, ignore_errors=True)
 
     def head(self) -> str:
         """The branch that is checked out, as "ref: refs/heads/NAME", or else the commit."""

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -42,18 +43,20 @@ _SHORTEST_KEY = 16
 _ENDS_IN_A_SECRET = re.compile(
     r"(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|CREDENTIAL|SALT|PWD?|PIN|PAT|AUTH)S?\d*$", re.IGNORECASE
 )
-_RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{12}|[A-Za-z]{24}")
 _SETTING = re.compile(r"""([\w.-]+)["']?[ \t]*[:=][ \t]*["']?([^\s"',]{6,})""")
 _KEY_LINE = re.compile(r"^[A-Za-z\d+/]{16,}=*(?=\r?$)", re.MULTILINE)
-# The scanner knows vendors' tokens. These have no vendor: a key, a password or token in a URL, and a header's value.
-_SHAPES = [
-    r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn])+((?:[\w-]+: .*\s+)*[A-Za-z\d+/=]{16}"
-    r"(?:[A-Za-z\d+/=]|\\[rn]|\s+(?=\S{16}|\S+\s+-----END))*)",
-    r"://[^/\s:@]{0,99}:(?=[^/\s@]{0,200}\d)((?![$%{<\[])[^/\s@\"'{}]{8,200})@",
-    r"://(?=[\w-]{0,200}\d)([\w-]{20,200})(?::[\w-]*)?@",
-    r"(?i:authorization: (?:basic|bearer|token)) (?=[\w+/.=-]{0,200}\d)([\w+/.=-]{16,})",
-]
-_HAS_A_SHAPE = [(sign, re.compile(shape)) for sign, shape in zip(("PRIVATE KEY", "@", "@", ": "), _SHAPES, strict=True)]
+# The scanner knows vendors' tokens. These have no vendor: a password or token in a URL, and a header's value.
+_IN_A_URL = re.compile(r"://[^/\s:@]{0,99}:((?![$%{<\[])[^/\s@\"'{}?]{8,200})@(?!sha256:)")
+_UNNAMED = re.compile(
+    r"(?:https?://(?=[\w-]{20,200}(?::[\w-]{0,30})?@)|[?&;][\w-]{0,20}(?:token|key|secret|password|sig|signature|auth)="
+    r"""|(?:authorization|api-key|-token)["']?: ?["']?(?:basic |bearer |token )?)([\w%+/.=~-]{16,})""",
+    re.IGNORECASE,
+)
+_SIGNS = ("token", "key=", "-key", "secret=", "password=", "sig", "auth", "@")
+# Whatever stands between a key's markers, or next to one alone: its lines may be numbered, quoted or in a diff.
+_KEY_MARKER = re.compile(r"-----(BEGIN|END) [A-Z ]{0,20}PRIVATE KEY")
+_BASE64 = re.compile(r"[A-Za-z\d+/]{16,}=*")
+_LONGEST_KEY = 10_000
 # Starting the scanner takes a moment, so it waits for the first text with a long word that is no commit's id.
 _MAY_BE_A_TOKEN = re.compile(r"[\w-]{20,}", re.ASCII)
 _A_HASH = re.compile(r"[\da-f-]+")
@@ -128,8 +131,8 @@ def secrets_among(values: Mapping[str, str], is_in_source: Callable[[str], bool]
     found = set()
     for value, name in values.items():
         found |= {password for password in _URL_PASSWORD.findall(value) if _is_secret("PASSWORD", password)}
-        is_a_word = bool(_PLAIN.fullmatch(value))
-        if _is_secret(name, value) and not (is_a_word and is_in_source(value)):
+        may_be_a_word = _PLAIN.fullmatch(value) or not (_ENDS_IN_A_SECRET.search(name) or re.search(r"\w{20}", value))
+        if _is_secret(name, value) and not (may_be_a_word and is_in_source(value)):
             found |= {value, *(line for line in value.splitlines() if len(line) >= _SHORTEST_KEY)}
         elif value and _ENDS_IN_A_SECRET.search(name):
             found |= {f"{name}={quote}{value}{quote}" for quote in ("", "'", '"')}
@@ -141,7 +144,28 @@ def _is_secret(name: str, value: str) -> bool:
         return False
     if _PLAIN.fullmatch(value):
         return bool(_ENDS_IN_A_SECRET.search(name))
-    return bool(_SECRET_NAME.search(name) or _RANDOM.search(value))
+    return bool(_SECRET_NAME.search(name) or _looks_random(value))
+
+
+def _looks_random(text: str) -> bool:
+    """Whether it has a long run that is neither a number nor words."""
+    for run in re.findall(r"[A-Za-z\d]{12,}", text, re.ASCII):
+        is_words = run.isalpha() and (len(run) < 24 or 0 < sum(map(str.isupper, run)) < len(run) / 4)
+        if not (run.isdigit() or is_words):
+            return True
+    return False
+
+
+def _lines_of_keys(text: str) -> Iterator[str]:
+    markers = list(_KEY_MARKER.finditer(text))
+    for before, after in pairwise([None, *markers, None]):
+        start, end = before.end() if before else 0, after.start() if after else len(text)
+        if before and before[1] == "BEGIN":
+            runs = _BASE64.findall(text, start, min(end, start + _LONGEST_KEY))
+        else:
+            runs = _BASE64.findall(text, max(start, end - _LONGEST_KEY), end) if after and after[1] == "END" else []
+        mixed = [run for run in runs if run != run.lower() and _looks_random(run.replace("+", "").replace("/", ""))]
+        yield from mixed if any(len(run) >= 40 for run in mixed) else ()
 
 
 def values_in(text: str) -> dict[str, str]:
@@ -163,13 +187,16 @@ def _scanner() -> "Scanner":
 @lru_cache(maxsize=8)
 def _tokens_in(text: str) -> set[str]:
     """What has the shape of a credential."""
-    found = {token for sign, shape in _HAS_A_SHAPE if sign in text for token in shape.findall(text)}
-    if any(_RANDOM.search(word) and not _A_HASH.fullmatch(word) for word in _MAY_BE_A_TOKEN.findall(text)):
+    found = {it for it in _IN_A_URL.findall(text) if it not in (it.lower(), it.upper()) or re.search(r"\d", it)}
+    if any(sign in text.lower() for sign in _SIGNS):
+        found.update(token for token in _UNNAMED.findall(text) if _looks_random(token))
+    found.update(_lines_of_keys(text) if "PRIVATE KEY" in text else ())
+    if any(_looks_random(word) and not _A_HASH.fullmatch(word) for word in _MAY_BE_A_TOKEN.findall(text)):
         # Its generic rules go by a variable's name, and so take ordinary code for secrets.
         findings = [
             it for it in _scanner().scan(text) if "generic" not in it.rule_id and "private-key" not in it.rule_id
         ]
-        found |= {it.secret for it in findings if it.visible and _RANDOM.search(it.secret)}
+        found |= {it.secret for it in findings if it.visible and _looks_random(it.secret)}
     return found
 
 

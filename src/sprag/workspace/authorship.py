@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 # Mode, size, time of modification and inode; empty where there is no file.
 Mark = tuple[int, ...]
 _SETTLE_AFTER = 0.02
+_MOST_REMEMBERED = 20_000_000
 SOMEONE_ELSES = "changed by someone else"
 
 
@@ -41,6 +42,9 @@ class _Written:
     by_git: bool
     last_by_git: bool
     settled: Mark | None = None
+    # Kept in case someone else saves over it: the file's inode while the agent has it open, and then its bytes.
+    inode: int = 0
+    content: bytes | None = None
 
 
 class Authorship:
@@ -49,12 +53,16 @@ class Authorship:
     def __init__(self, store: "CheckpointStore", *, recovering: bool = False) -> None:
         self.guessed = self.git_ran = False
         self.git: list[GitChange] = []
+        # A file outside the workspace that git had to write, and couldn't.
+        self.out_of_reach = ""
         self.repository_root = store.repository.root
         self._store, self._root = store, f"{store.root}/"
         self._written: dict[str, _Written] = {}
         self._unsettled: dict[str, tuple[int, float]] = {}
         self._git_writes: GitWrites | None = None
-        self._looked = 0.0
+        self._looked, self._room = 0.0, _MOST_REMEMBERED
+        self._saved_over: list[Change] = []
+        self._work_done: dict[int, tuple[int, float]] = {}
         self._log = store.folder / "written.jsonl"
         if recovering:
             self._recover()
@@ -69,6 +77,9 @@ class Authorship:
     def names(self) -> list[str]:
         """The files that the agent wrote, of those that were there before."""
         return [name for name, written in self._written.items() if written.before and written.before.blob]
+
+    def is_settled(self, name: str) -> bool:
+        return not self.guessed and name in self._written and self._written[name].settled is not None
 
     def lose_track(self, *, git_ran: bool = False) -> None:
         """From here on, whatever changes counts as the agent's."""
@@ -92,17 +103,22 @@ class Authorship:
                     continue
                 name = path.removeprefix(self._root)
                 destroys = access.kind in ("write", "remove", "move", "replace")
-                if not self._note(self._store.entry_for(name), pid, by_git, destroys, may_destroy):
+                entry = self._store.entry_for(name)
+                names = [entry, name] if destroys and entry != name and self._store.rescues(name, entry) else [entry]
+                if not all(self._note(each, pid, by_git, destroys, may_destroy) for each in names):
                     return name
         return None
 
     def _note(self, name: str, pid: int, by_git: bool, destroys: bool, may_destroy: bool) -> bool:
         written = self._written.get(name)
-        is_ours = written is not None and (written.settled is None or written.settled == self._mark(name))
-        if written is None or not is_ours:
+        if written and self._is_saved_over(name, written):
+            self._saved_over += (overtaken := self._as_it_was_left(name, written))
+            self._append(["saved over", [asdict(change) for change in overtaken]])
+            written = None
+        if written is None:
             written = _Written(self._store.entry_now(name), self._mark(name), by_git, by_git)
         elif written.last_by_git == by_git and written.settled is None and not _needs_a_copy(written.before):
-            self._unsettled[name] = (pid, time.monotonic())
+            self._unsettled[name], written.inode = (pid, time.monotonic()), 0
             return True
 
         if destroys and _needs_a_copy(written.before) and self._mark(name)[1:3] == written.mark_before[1:3]:
@@ -111,6 +127,7 @@ class Authorship:
             if not (written.before.copy or may_destroy):
                 return False
         written.by_git, written.last_by_git, written.settled = written.by_git or by_git, by_git, None
+        written.inode, written.content = 0, None
         self._written[name], self._unsettled[name] = written, (pid, time.monotonic())
         before = written.before and asdict(written.before)
         self._append(["written", name, before, written.mark_before, written.by_git, by_git])
@@ -121,13 +138,13 @@ class Authorship:
         now = time.monotonic()
         if not everything and now - self._looked < _SETTLE_AFTER:
             return
-        has_moved_on, marks = cache(_has_moved_on), {}
+        status, marks = cache(_status), {}
         for name, (pid, since) in list(self._unsettled.items()):
-            if not everything and (now - since < _SETTLE_AFTER or not has_moved_on(pid, now - since > 1)):
+            if not everything and (now - since < _SETTLE_AFTER or not self._has_moved_on(pid, status(pid), since)):
                 continue
             if name == "" and self._git_writes:
                 self.note_git(self._git_writes.end())
-            elif (mark := self._mark(name) if everything else self._mark_if_closed(name)) is None:
+            elif (mark := self._settled(name, self._written[name], at_the_end=everything)) is None:
                 continue
             else:
                 self._written[name].settled = marks[name] = mark
@@ -135,6 +152,46 @@ class Authorship:
         if marks:
             self._append(["settled", marks])
         self._looked = time.monotonic()
+
+    def _settled(self, name: str, written: _Written, *, at_the_end: bool) -> Mark | None:
+        """The path's mark as the agent left it, or None if it is still being written."""
+        now = self._mark(name)
+        if written.inode and now[3:] != (written.inode,):
+            return (stat.S_IFREG, -1, 0, written.inode)
+        mark = now if at_the_end else self._mark_if_closed(name)
+        if mark is None:
+            written.inode = now[3] if now else 0
+        elif not at_the_end and mark and stat.S_ISREG(mark[0]) and mark[1] <= min(self._room, 1_000_000):
+            with suppress(OSError), open(self._root + name, "rb") as file:
+                written.content, self._room = file.read(mark[1]), self._room - mark[1]
+        return mark
+
+    def _has_moved_on(self, pid: int, status: tuple[bytes, int], since: float) -> bool:
+        """Whether a process has finished the call that it was let go on with: it has ended, waits, or computes."""
+        state, ticks = status
+        ticks_then, then = self._work_done.get(pid, (0, 0.0))
+        if then < since:
+            self._work_done[pid] = ticks, time.monotonic()
+        return state in (b"S", b"T", b"Z") or (then >= since and ticks > ticks_then)
+
+    def _is_saved_over(self, name: str, written: _Written) -> bool:
+        if written.settled is None:
+            return bool(written.inode) and self._mark(name)[3:] != (written.inode,)
+        return written.settled != self._mark(name)
+
+    def _as_it_was_left(self, name: str, written: _Written) -> list[Change]:
+        """The agent's change to a file that someone else has changed since."""
+        if written.settled == written.mark_before:
+            return []
+        mode = written.settled[0] if written.settled else stat.S_IFREG
+        after = Entry(mode, skipped=SOMEONE_ELSES) if written.settled != () else None
+        if written.content is not None:
+            after = Entry(mode, self._store.keep(written.content))
+        elif stat.S_ISDIR(mode):
+            after = Entry(mode)
+        return (
+            [replace(Change.of(name, written.before, after), by_git=written.by_git)] if after != written.before else []
+        )
 
     def own(self, changes: Sequence[Change], now: Tree) -> list[Change]:
         """The agent's part of the changes that a scan found. Here `by_git` only says that git had a hand in one."""
@@ -145,15 +202,13 @@ class Authorship:
             if change.name not in self._written and (self.guessed or self._is_linked(change, inodes)):
                 own[change.name] = replace(change, by_git=self.git_ran)
         for name, written in self._written.items():
-            after = now.get(name)
-            if not self.guessed and written.settled not in (None, self._mark(name)):
-                if written.settled == written.mark_before:
-                    continue
-                after = Entry(written.settled[0] if written.settled else 0, skipped=SOMEONE_ELSES)
-            if written.before != after:
+            after = self._store.entry_now(name) if name in self._store.rescued else now.get(name)
+            if not self.guessed and self._is_saved_over(name, written):
+                own |= {change.name: change for change in self._as_it_was_left(name, written)}
+            elif written.before != after:
                 by_git = written.by_git if after else written.last_by_git
                 own[name] = replace(Change.of(name, written.before, after), by_git=by_git)
-        return [own[name] for name in sorted(own)]
+        return [*self._saved_over, *(own[name] for name in sorted(own))]
 
     def _is_linked(self, change: Change, inodes: set[int]) -> bool:
         with suppress(OSError):
@@ -198,6 +253,8 @@ class Authorship:
                     self.git += TypeAdapter(list[GitChange]).validate_python(changes)
                 case ["written", name, before, mark, by_git, last_by_git]:
                     self._written[name] = _Written(before and Entry(**before), tuple(mark), by_git, last_by_git)
+                case ["saved over", changes]:
+                    self._saved_over += TypeAdapter(list[Change]).validate_python(changes)
                 case ["settled", marks]:
                     for name, mark in marks.items():
                         self._written[name].settled = tuple(mark)
@@ -218,10 +275,10 @@ def _with_all_below(access: Access, is_left_out: Callable[[str], bool]) -> Itera
             folders[:] = [name for name in folders if not is_left_out(f"{there}/{name}")]
 
 
-def _has_moved_on(pid: int, is_long_ago: bool) -> bool:
-    """Whether a process has finished the call that it was let go on with: it has ended, or waits for something else."""
+def _status(pid: int) -> tuple[bytes, int]:
+    """A thread's state, and the time that it has spent outside the kernel."""
     try:
-        state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+        fields = Path(f"/proc/{pid}/task/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
-        return True
-    return state in (b"S", b"T", b"Z") or (state == b"R" and is_long_ago)
+        return b"Z", 0
+    return fields[0], int(fields[11])

@@ -41,16 +41,22 @@ SECRET_GLOBS: tuple[str, ...] = (
         ".htpasswd",
         "*.tfstate",
     ],
-    *["id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "*.p12", "*.pfx", "*.tfstate.backup", "kubeconfig"],
+    *["id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "*.p12", "*.pfx", "*.tfstate.backup", "kubeconfig", "master.key"],
     *["**/.aws/credentials", "**/.kube/config", "**/.docker/config.json", "**/.cargo/credentials*"],
     *(f"!{glob}" for word in ("example", "sample", "template", "dist") for glob in (f".env*.{word}", f"{word}.env")),
 )
 _secret_names = matcher(SECRET_GLOBS)
-_MAY_BE_SECRET = re.compile(r"env|^\.|^id_|\.p12|\.pfx|tfstate|config|credentials")
+_MAY_BE_SECRET = re.compile(r"env|^\.|^id_|\.p12|\.pfx|tfstate|config|credentials|^master")
 # Files with these names are secret only if they hold a key or a token.
-_MAY_HOLD_A_KEY = re.compile(r"\.(pem|key|p8|ppk|npmrc)$|^id_|^[^.]*key[^.]*$|(key|cred|secret|account|auth).*\.json$")
+_MAY_HOLD_A_KEY = re.compile(
+    r"\.(pem|key|p8|ppk|npmrc)$|^id_|^[^.]*key[^.]*$|\.(tf)?vars$|^\.yarnrc"
+    r"|(key|cred|secret|account|auth|token).*\.(json|ya?ml|toml|ini|cfg|conf|properties|txt|csv)$"
+)
 _A_KEY = re.compile(rb"PRIVATE KEY( BLOCK)?-----|PuTTY-User-Key|_(auth\w*|password) *= *[^\s$]|\A[0-9a-f]{32}\s*\Z")
-_A_CREDENTIAL = re.compile(rb'"(client_secret|refresh_token|password|access_token)"\s*:\s*"[^"\s]{12}')
+_A_CREDENTIAL = re.compile(
+    rb"""(?im)(secret|token|password|api_?key|access_key)["']?[ \t]*[:=][ \t]*["']?(?=[^\s"']{0,60}\d)[\w+/!@#.-]{10}"""
+    rb"|secret access key"
+)
 # The permits that a check can give a call.
 DESTROY, ASKED_PATHS, GIT_BRINGS = "destroy", "asked paths", "git brings"
 # Stands in for a call that has yet to be approved, to learn where it would write.
@@ -166,13 +172,11 @@ def holds_secrets(path: str | Path) -> bool:
     """Whether a file is secret by its name, or by what is in it."""
     if is_secret(path):
         return not os.path.isdir(path)
-    if not (_MAY_HOLD_A_KEY.search(name := os.path.basename(path).lower()) and os.path.isfile(path)):
+    if not (_MAY_HOLD_A_KEY.search(os.path.basename(path).lower()) and os.path.isfile(path)):
         return False
     with suppress(OSError), open(path, "rb") as file:
         start = file.read(20_000)
-        return b"\0" not in start and bool(
-            _A_KEY.search(start) or (name.endswith(".json") and _A_CREDENTIAL.search(start))
-        )
+        return b"\0" not in start and bool(_A_KEY.search(start) or _A_CREDENTIAL.search(start))
     return False
 
 
@@ -263,6 +267,8 @@ class Boundary:
                 unreadable += [path for path in hidden if inside(path, self.writable)]
             hidden = [path for path in hidden if path not in unreadable]
 
+        # A tracked file that merely holds a token may be a fixture. It can be worked on, with its values masked.
+        secrets = [path for path in secrets if path not in self._tracked or is_secret(path)]
         protected = self._with_targets([*self._harness, *self._reasons, *secrets, *ruled, *self._steering_files()])
         fixed = self._with_targets([*hidden, *(set(secrets) - self._tracked), *self._steering_files()])
         lent = {path for path in set(protected) - set(fixed) if lends and inside(path, [self.root])}
@@ -283,7 +289,9 @@ class Boundary:
 
     def only_for_git(self, names: Sequence[str]) -> list[str]:
         """Those of the files that a command may change only by having git bring them."""
-        kept = prefixes(self._with_targets([*self._harness, *self._reasons, *(self._secrets & self._tracked)]))
+        kept = prefixes(
+            self._with_targets([*self._harness, *self._reasons, *filter(is_secret, self._secrets & self._tracked)])
+        )
         folded, rules = tuple(map(str.lower, kept)), [rule for rule in self.rules if not rule.asks]
         paths = {name: f"{self.root}/{name}" for name in names}
         return [
@@ -312,7 +320,7 @@ class Boundary:
                 f"{path} is outside the workspace, which is {self.root}. "
                 f"Use a path relative to the workspace, such as {likely_path(real, self.root)}"
             )
-        secret = real.is_file() and (is_secret(real) or real in self.secret_files())
+        secret = real.is_file() and (is_secret(real) or real in set(self.secret_files()) - self._tracked)
         if secret or inside(real, self._system_secrets):
             raise ToolError(f"{path} holds secrets, so the sandbox hides it. Ask the user if it must change.")
         for rule in self.rules:

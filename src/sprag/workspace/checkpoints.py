@@ -23,7 +23,7 @@ from sprag.core.events import CheckpointTaken, FilesChanged
 from sprag.core.messages import Call
 from sprag.core.run import Run
 from sprag.errors import RunBusy
-from sprag.util.paths import CACHES, locked, private_folder, state_folder, workspace_state
+from sprag.util.paths import BUILD_OUTPUT, CACHES, locked, private_folder, state_folder, workspace_state
 from sprag.util.programs import trusted_program
 from sprag.util.text import short_hash, some
 from sprag.workspace.authorship import Authorship
@@ -40,7 +40,7 @@ PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 """
 _UNSURE: Stamp = (0, 0, 0, 0)
-_GRACE_NS = 3_000_000_000
+_GRACE_NS = 400_000_000
 _MOST_COPIES = 1000
 _REPACK_AFTER = 16_000_000
 _findings = TypeAdapter(tuple[list[Change], list[GitChange], bool])
@@ -88,6 +88,9 @@ class CheckpointStore:
         self.objects = Objects(self.folder / "git", self.repository.program)
         # While a checkpoint is open, this takes the notes on who writes what.
         self.authorship: Authorship | None = None
+        # The large files in left-out folders that the call under way has changed.
+        self.rescued: set[str] = set()
+        self._opened = time.time_ns()
         self._run_id = run_id
         self.boundary = boundary
         self._scanner = Scanner(root, self._may_leave_out)
@@ -145,7 +148,7 @@ class CheckpointStore:
             self._snapshot(commit_anyway=first)
             self._set("under way", f"{token} {self._run_id}")
             self._set("begun", str(time.time_ns()))
-            self.authorship, self._copies_made = Authorship(self), 0
+            self.authorship, self._copies_made, self.rescued = Authorship(self), 0, set()
             self.beat()
             too_big = set(self._scanner.oversized)
             if first:
@@ -177,6 +180,16 @@ class CheckpointStore:
             if part in CACHES or part == ".git" or "/".join(parts[:depth]) in self._skipped:
                 return "/".join(parts[:depth])
         return name
+
+    def rescues(self, name: str, folder: str) -> bool:
+        """Whether a file in a left-out folder is copied after all. A large, old one may be no product of the build."""
+        with suppress(OSError):
+            if (
+                os.path.basename(folder) in BUILD_OUTPUT
+                and (status := (self.root / name).lstat()).st_size > LARGEST_COPY
+            ):
+                self.rescued.update([name] if status.st_mtime_ns < self._opened else [])
+        return name in self.rescued
 
     def entry_now(self, name: str) -> Entry | None:
         """What is at a path at this moment. If the last checkpoint doesn't hold that, it is stored now."""
@@ -241,7 +254,7 @@ class CheckpointStore:
 
         own = []
         if authorship:
-            own = self._made_by_the_call(authorship.own(changes, self._entries), stamps, skipped, after_a_crash)
+            own = self._made_by_the_call(authorship, changes, stamps, skipped, after_a_crash)
             token, _, run_id = under_way.partition(" ")
             findings = _findings.dump_json((own, authorship.git, authorship.guessed)).decode()
             self._set(f"findings {run_id}", f"{token} {findings}")
@@ -258,14 +271,21 @@ class CheckpointStore:
             self._rewritten = 0
 
     def _made_by_the_call(
-        self, changes: Sequence[Change], stamps: dict[str, Stamp], skipped: set[str], after_a_crash: bool
+        self,
+        authorship: Authorship,
+        changes: Sequence[Change],
+        stamps: dict[str, Stamp],
+        skipped: set[str],
+        after_a_crash: bool,
     ) -> list[Change]:
         # Inside a folder that is skipped on one side, nothing is known to have changed.
         unseen = tuple(f"{folder}/" for folder in skipped | self._skipped)
-        own = [c for c in changes if _is_real(c) and (c.name in self._scanner.pinned or not c.name.startswith(unseen))]
+        seen_anyway = self._scanner.pinned | self.rescued
+        own = [change for change in authorship.own(changes, self._entries) if _is_real(change)]
+        own = [change for change in own if change.name in seen_anyway or not change.name.startswith(unseen)]
         if after_a_crash:
             died = (self.folder / "alive").stat().st_mtime_ns + _GRACE_NS
-            own = [change for change in own if stamps.get(change.name, _UNSURE)[2] <= died]
+            own = [it for it in own if authorship.is_settled(it.name) or stamps.get(it.name, _UNSURE)[2] <= died]
         if not any(os.path.basename(folder) != ".git" for folder in self._skipped):
             return own
         copied = {change.before.blob for change in own if change.before}
@@ -368,7 +388,7 @@ def _is_open(top: Run) -> bool:
 
 async def _beat(store: CheckpointStore) -> None:
     while True:
-        await asyncio.sleep(1)
+        await asyncio.sleep(0.1)
         store.beat()
 
 

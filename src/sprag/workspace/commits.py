@@ -12,7 +12,7 @@ from sprag.core.protocols import Workspace
 from sprag.errors import SpragError
 from sprag.util.git import Repository
 from sprag.util.text import valid
-from sprag.workspace.git_state import INDEX, STASH, net, read_index, read_refs, under_way
+from sprag.workspace.git_state import INDEX, STASH, UNDER_WAY, net, read_index, read_refs
 from sprag.workspace.provenance import RAW, changes_in, objects_in
 
 # Given a ref, its commit before and its commit after: make a second git directory in which the change is staged and
@@ -63,10 +63,10 @@ class NewCommits:
 
     @cached_property
     def changes(self) -> dict[str, list[Change]]:
-        """What each commit changes in the workspace. A merge changes nothing of its own."""
+        """What each commit changes in the workspace, from its first parent."""
         folder, found = os.path.relpath(self.workspace, self.repository.root), {}
         for commit in self.change.made:
-            diff = self.repository.ask("diff-tree", "--root", *RAW, commit)
+            diff = self.repository.ask("diff-tree", "--root", "--diff-merges=first-parent", *RAW, commit)
             found[commit] = [change for change in changes_in(diff, folder) if not change.name.startswith("../")]
         return found
 
@@ -89,7 +89,11 @@ class NewCommits:
             return []
         tagged = self.repository.ask("for-each-ref", "--format=%(refname)", "--contains", holding[0], "refs/tags")
         tags = [change.reversed() for name, change in net(own).items() if name in tagged.split()]
-        return [GitChange(self.change.name, self.change.after, base), *tags]
+        # A merge that is taken back is under way again, so that the next commit still has both parents.
+        merged_in = self.repository.ask("rev-parse", "--verify", "--quiet", f"{holding[0]}^2")
+        is_here = self.change.name in ("HEAD", self.repository.head().removeprefix("ref: "))
+        merge = [GitChange("MERGE_HEAD", None, merged_in)] if merged_in and is_here else []
+        return [GitChange(self.change.name, self.change.after, base), *merge, *tags]
 
     @property
     def is_still_on_top(self) -> bool:
@@ -102,7 +106,7 @@ class NewCommits:
         return self.repository.ask("merge-base", one, other) if other else ""
 
 
-def new_commits(repository_root: Path, workspace: Path, changes: Iterable[GitChange]) -> list[NewCommits]:
+def new_commits(repository_root: Path, workspace: Path, changes: Sequence[GitChange]) -> list[NewCommits]:
     """Each branch's new commits. If someone else committed between them, each stretch is apart, the latest first."""
     stretches: list[GitChange] = []
     for change in changes:
@@ -113,14 +117,13 @@ def new_commits(repository_root: Path, workspace: Path, changes: Iterable[GitCha
                 by_git = all(it.by_git for it in (earlier, change) if it.made)
                 change = GitChange(change.name, earlier.before, change.after, earlier.made + change.made, by_git)
             stretches.insert(0, change)
-    found = []
-    for stretch in (it for it in stretches if it.made and it.after and not it.after.startswith("ref: ")):
-        repository = Repository.at(repository_root)
-        # One that was amended or reset away is on the branch no longer.
-        latest = repository.ask(
-            "rev-list", "--topo-order", f"--max-count={len(stretch.made) + 1000}", str(stretch.after)
-        )
-        if made := tuple(commit for commit in reversed(latest.split()) if commit in stretch.made):
+    found, own = [], {commit for change in changes for commit in change.made}
+    repository = Repository.at(repository_root)
+    for stretch in (it for it in stretches if own and it.after and not it.after.startswith("ref: ")):
+        # One that was amended away is on the branch no longer. One made on another branch may have been merged in.
+        since = [f"^{stretch.before}"] if stretch.before and not stretch.before.startswith("ref: ") else []
+        listing = ["rev-list", "--first-parent", f"--max-count={len(own) + 1000}", str(stretch.after), *since]
+        if made := tuple(commit for commit in reversed(repository.ask(*listing).split()) if commit in own):
             found.append(NewCommits(repository, workspace, replace(stretch, made=made)))
     return found
 
@@ -171,24 +174,28 @@ def _obstacle(
     head: GitChange | None,
     now: dict[str, str],
 ) -> str | None:
-    if verb := under_way(repository):
-        return f"a {verb} is under way. Finish it, or run `git {verb} --abort`"
-    refs = [change for change in pending if not change.name.startswith((INDEX, STASH))]
+    changing = {change.name for change in pending}
+    for name, verb in UNDER_WAY.items():
+        if name in now and (name not in changing or verb == "rebase"):
+            return f"a {verb} is under way. Finish it, or run `git {verb} --abort`"
+        if name in changing and verb == "rebase":
+            return "the run ended a rebase that was under way, and that can't be taken up again"
+    refs = [change for change in pending if change.name == "HEAD" or change.name.startswith("refs/")]
     if refs and head and now["HEAD"] != head.before:
-        return f"the run left {_short(head.before)} checked out, and now {_short(now['HEAD'])} is"
+        return f"the run left {short(head.before)} checked out, and now {short(now['HEAD'])} is"
     listed = repository.ask("for-each-ref", "--format=%(refname) %(worktreepath)", "refs/heads").splitlines()
     worktrees = {name: path for name, _, path in (line.partition(" ") for line in listed) if path}
     for change in refs:
         chain = [it for it in made if it.name == change.name]
         is_broken = any(one.after != other.before for one, other in pairwise(chain))
         if is_broken or now.get(change.name) != change.before:
-            return f"someone else has also committed to or moved {_short(change.name)}"
+            return f"someone else has also committed to or moved {short(change.name)}"
         if Path(worktrees.get(change.name, repository.root)) != repository.root:
-            return f"{_short(change.name)} is checked out in {worktrees[change.name]}"
+            return f"{short(change.name)} is checked out in {worktrees[change.name]}"
         commits = [commit for it in chain for commit in it.made]
         unpushed = repository.ask("rev-list", "--ignore-missing", *commits, "--not", "--remotes").split()
         if change.before in commits and not set(commits) <= set(unpushed):
-            return f"the run's commits on {_short(change.name)} have been pushed"
+            return f"the run's commits on {short(change.name)} have been pushed"
     return None
 
 
@@ -198,12 +205,14 @@ def described(change: GitChange) -> str | None:
         return f"stash {str(change.after)[:12]} is in the list again"
     if change.name.startswith(INDEX):
         return None
+    if change.name in UNDER_WAY:
+        return f"the {UNDER_WAY[change.name]} is {'under way again' if change.after else 'called off'}"
     if change.name == "HEAD":
-        return f"switched from {_short(change.before)} to {_short(change.after)}"
-    was = f" (it was at the commit {_short(change.before)})" if change.before else ""
-    return f"{_short(change.name)} is {f'now at {_short(change.after)}' if change.after else 'deleted'}{was}"
+        return f"switched from {short(change.before)} to {short(change.after)}"
+    was = f" (it was at the commit {short(change.before)})" if change.before else ""
+    return f"{short(change.name)} is {f'now at {short(change.after)}' if change.after else 'deleted'}{was}"
 
 
-def _short(name: str | None) -> str:
+def short(name: str | None) -> str:
     name = (name or "nothing").removeprefix("ref: ")
     return name.split("/", 2)[2] if name.startswith("refs/") else name[:12]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +18,8 @@ INDEX, STASH = "index:", "stash:"
 State = dict[str, str]
 _REF_FILE = re.compile(r"(HEAD|refs/.+|logs/refs/stash|packed-refs|reftable/tables\.list)")
 _TIPS = ("rev-list", "--no-walk", "--all", "--ignore-missing")
-_UNDER_WAY = {"MERGE_HEAD": "merge", "CHERRY_PICK_HEAD": "cherry-pick", "REVERT_HEAD": "revert"}
-_UNDER_WAY |= {"rebase-merge": "rebase", "rebase-apply": "rebase"}
+UNDER_WAY = {"MERGE_HEAD": "merge", "CHERRY_PICK_HEAD": "cherry-pick", "REVERT_HEAD": "revert"}
+UNDER_WAY |= {"rebase-merge": "rebase", "rebase-apply": "rebase"}
 
 
 def read_refs(repository: Repository) -> State:
@@ -28,13 +28,20 @@ def read_refs(repository: Repository) -> State:
     )
     refs = {"HEAD": repository.head()} | dict(line.split(" ") for line in listed.splitlines())
     stashes = repository.ask("rev-list", "--walk-reflogs", "refs/stash").split() if "refs/stash" in refs else []
-    return refs | {STASH + commit: commit for commit in stashes}
+    paths = [folder / name for folder in repository.folders[:1] for name in UNDER_WAY]
+    started = {path.name: path.read_text().strip() if path.is_file() else "started" for path in paths if path.exists()}
+    return refs | started | {STASH + commit: commit for commit in stashes}
 
 
 def read_index(repository: Repository) -> State:
-    """Each entry as "TAG MODE BLOB STAGE". The tag is S outside a sparse checkout, and M in a conflict."""
-    rows = (row.partition("\t") for row in repository.ask("ls-files", "--stage", "-t", "-z").split("\0") if row)
-    return {INDEX + valid(path): facts for facts, _, path in rows}
+    """Each entry as "TAG MODE BLOB STAGE", or in a conflict several, with ";" between. The tag S is for sparse."""
+    entries: State = {}
+    for facts, _, path in (
+        row.partition("\t") for row in repository.ask("ls-files", "--stage", "-t", "-z").split("\0") if row
+    ):
+        name = INDEX + valid(path)
+        entries[name] = f"{entries[name]};{facts}" if name in entries else facts
+    return entries
 
 
 class GitWrites:
@@ -57,6 +64,9 @@ class GitWrites:
         name = path.removeprefix(folder) if folder else ""
         if _REF_FILE.fullmatch(name.removesuffix(".lock")):
             self._read_reflogs()
+        if (top := name.partition("/")[0]) in UNDER_WAY:
+            self.begin_refs([top], [git])
+            return True
         if access.kind not in ("replace", "remove"):
             return False
         if name == "index" and self._index is None:
@@ -82,7 +92,7 @@ class GitWrites:
         """For a command whose writes aren't tracked. `end` must then be told which refs it wrote."""
         if self._repository.folders:
             self._index = read_index(self._repository)
-            self.begin_refs([], lines)
+            self.begin_refs(UNDER_WAY, lines)
 
     def end(self, names: Iterable[str] = (), *, any_name: bool = False) -> list[GitChange]:
         self._names.update(names)
@@ -102,7 +112,7 @@ class GitWrites:
 
     def _with_commits(self, change: GitChange) -> GitChange:
         """Add the commits that are new, less those that were fetched."""
-        if change.after is None or change.after.startswith("ref: "):
+        if change.after is None or change.after.startswith("ref: ") or change.name in UNDER_WAY:
             return change
         pushed = any(line.plain.startswith("git push") for line in self._lines)
         fetched = [] if pushed else ["--not", "--remotes", "FETCH_HEAD"]
@@ -128,11 +138,6 @@ def net(changes: Iterable[GitChange]) -> dict[str, GitChange]:
     return {name: change for name, change in found.items() if change.before != change.after or name == "HEAD"}
 
 
-def under_way(repository: Repository) -> str | None:
-    """The merge, rebase or the like that has been started and not finished."""
-    return next((verb for name, verb in _UNDER_WAY.items() if (repository.folders[0] / name).exists()), None)
-
-
 def set_state(repository: Repository, changes: Sequence[GitChange]) -> None:
     """Bring each name to its `after`, or raise with nothing changed. A ref must still be at its `before`."""
     # Neither hooks nor filters run: they may be the workspace's own scripts, and this is outside the sandbox.
@@ -141,7 +146,13 @@ def set_state(repository: Repository, changes: Sequence[GitChange]) -> None:
     options = [word for setting in (f"core.hooksPath={os.devnull}", *off) for word in ("-c", setting)]
     git = replace(repository, options=(*repository.options, *options))
 
-    steps = [_set_refs, _set_head, _set_index, _store_stashes]
+    steps: list[Callable[[Repository, Sequence[GitChange]], None]] = [
+        _set_refs,
+        _set_head,
+        _set_index,
+        _set_under_way,
+        _store_stashes,
+    ]
     with ExitStack() as rollback:
         for step in steps:
             step(git, changes)
@@ -170,16 +181,24 @@ def _set_head(git: Git, changes: Sequence[GitChange]) -> None:
 def _set_index(git: Git, changes: Sequence[GitChange]) -> None:
     rows, sparse = [], []
     for change in (change for change in changes if change.name.startswith(INDEX)):
-        path, (_, _, blob, _) = change.name.removeprefix(INDEX), str(change.before or change.after).split()
+        path, blob = change.name.removeprefix(INDEX), str(change.before or change.after).split()[2]
         rows.append(f"0 {'0' * len(blob)}\t{path}\0")
         if change.after:
-            rows.append(f"{change.after[2:]}\t{path}\0")
+            rows += [f"{stage[2:]}\t{path}\0" for stage in change.after.split(";")]
         if change.after and change.after.startswith("S"):
             sparse.append(f"{path}\0")
     if rows:
         git.run("update-index", "-z", "--index-info", stdin="".join(rows).encode())
     if sparse:
         git.run("update-index", "-z", "--skip-worktree", "--stdin", stdin="".join(sparse).encode())
+
+
+def _set_under_way(git: Repository, changes: Sequence[GitChange]) -> None:
+    for change in (change for change in changes if change.name in UNDER_WAY):
+        if change.after:
+            (git.folders[0] / change.name).write_text(f"{change.after}\n")
+        else:
+            (git.folders[0] / change.name).unlink(missing_ok=True)
 
 
 def _store_stashes(git: Git, changes: Sequence[GitChange]) -> None:

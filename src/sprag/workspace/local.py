@@ -62,7 +62,8 @@ def open_workspace(root: Path, project: Path, sandbox: Sandbox, run_id: str) -> 
     remove_folder(scratch)
     try:
         workspace = LocalWorkspace(root, project, sandbox, run_id, scratch)
-        with closing(workspace.checkpoints):
+        with closing(workspace.checkpoints), ExitStack() as last:
+            last.callback(workspace.boundary.repository.forget_worktrees_in, scratch)
             yield workspace
     finally:
         remove_folder(scratch)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
 from sprag.core.effects import Change, Entry
@@ -31,9 +32,12 @@ class Provenance:
     `events` are the run's so far, and `tips` the commits that the repository's refs had at its start.
     """
 
-    def __init__(self, store: "CheckpointStore", events: Sequence[FilesChanged], tips: Sequence[str]) -> None:
+    def __init__(
+        self, store: "CheckpointStore", events: Sequence[FilesChanged], tips: Sequence[str], nested: Path | None = None
+    ) -> None:
         self._store, self._tips, self._guessed = store, tips, events[-1].guessed
-        self._repository = Repository.at(store.repository.root)
+        self._events, self._nested = events, dict[str, Provenance | None]()
+        self._repository = Repository.at(nested or store.repository.root, isolated=nested is not None)
         self._prefix = os.path.relpath(store.root, self._repository.root)
         self._made = {commit for event in events for change in event.git for commit in change.made}
         self._head_moved = any(it.before != it.after and (it.by_git or it.name == "HEAD") for it in events[-1].git)
@@ -46,13 +50,15 @@ class Provenance:
 
     def confirmed(self, changes: Sequence[Change]) -> list[Change]:
         """Keep `by_git` only where it holds. A file that git brought and the agent then edited becomes two changes."""
+        doubtful = {it.name for it in changes if it.by_git and not self._owner(it.name)._is_plainly_brought(it)}
         if not self._repository.folders:
-            return [replace(change, by_git=False) for change in changes]
-        doubtful = {change.name for change in changes if change.by_git and not self._is_plainly_brought(change)}
+            return [replace(change, by_git=False) if change.name in doubtful else change for change in changes]
         history = self._history(doubtful)
         found: list[Change] = []
         for change in changes:
-            found += self._traced(change, history[change.name]) if change.name in doubtful else [change]
+            found += (
+                self._traced(change, history[change.name]) if change.by_git and change.name in doubtful else [change]
+            )
         return found
 
     def not_in_the_workspace(self, committed: Sequence[Change], staged: set[str]) -> list[Change]:
@@ -67,7 +73,20 @@ class Provenance:
         history = self._history({change.name for change in hidden if change.after})
         return [it for it in hidden if not (it.after and it.after.blob in (old.blob for old in history[it.name]))]
 
+    def _owner(self, name: str) -> "Provenance":
+        """The provenance for a file: that of the worktree, clone or submodule that it is in, if it is in one."""
+        for folder in map(str, PurePath(name).parents[:-1]):
+            if folder not in self._nested:
+                path = self._store.root / folder
+                counts = (path / ".git").exists() and not self._store.boundary.only_for_git([name])
+                self._nested[folder] = Provenance(self._store, self._events[-1:], (), path) if counts else None
+            if nested := self._nested[folder]:
+                return nested
+        return self
+
     def _is_plainly_brought(self, change: Change) -> bool:
+        if not self._repository.folders:
+            return False
         if change.after is None:
             was_merged_away = self._only_git_committed and not self._in_index(change.name)[0]
             return not self._guessed or was_merged_away or self._in_repository(change.name) not in self._head
@@ -121,7 +140,7 @@ class Provenance:
         return found
 
     def _in_repository(self, name: str) -> str:
-        return name if self._prefix == "." else f"{self._prefix}/{name}"
+        return f"{self._store.root}/{name}".removeprefix(f"{self._repository.root}/")
 
     def _in_index(self, name: str) -> tuple[str, bool]:
         """The file's blob in the index, and whether the file is as git last saw it."""

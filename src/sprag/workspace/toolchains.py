@@ -117,6 +117,7 @@ def write_git_settings(home: Path, repository: Repository, ignored: Sequence[str
     folder.mkdir(parents=True)
     theirs = [(key, value) for scope, key, value in repository.settings() if scope in ("system", "global")]
     defaults = [("user.name", "Sprag"), ("user.email", "sprag@localhost"), ("init.defaultBranch", "main")]
+    defaults = [(key, value) for key, value in defaults if key.lower() not in dict(theirs)]
     with (folder / "config").open("w", encoding="utf-8", errors="surrogateescape") as file:
         for key, value in [*defaults, *(setting for setting in theirs if _GIT_SETTINGS.fullmatch(setting[0]))]:
             section, *subsection, name = key.split(".")

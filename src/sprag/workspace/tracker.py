@@ -142,12 +142,18 @@ class Tracker:
             )
             return errno.EACCES if hidden else GO_AHEAD
         if not path.startswith(self._writable):
+            if self._authorship and path.startswith(f"{self._authorship.repository_root}/"):
+                self._note_out_of_reach(pid, access, self._authorship)
             # Landlock lets a command change the mode and times of any file of the user's.
             unconfined = access.kind in ("mode", "time") and not self._tier.hides_in_the_workspace
             return errno.EPERM if unconfined and path.startswith("/") and not path.startswith("/dev/") else GO_AHEAD
 
         if self._is_protected(pid, access):
-            if access.source and self._git_line(pid) and git_rules.replace_config(access):
+            if (
+                access.source
+                and self._git_line(pid)
+                and git_rules.replace_config(access, approved=DESTROY in self._policy.permits)
+            ):
                 return ALREADY_DONE
             # This is how `git init` finds out whether the file system keeps modes.
             if access.kind == "mode" and access.path.endswith("/.git/config") and self._git_line(pid):
@@ -165,6 +171,10 @@ class Tracker:
         if reason := git_rules.what_it_destroys(access, self._git_line(pid), self._new_in_git):
             self.spared[reason] = None
         return errno.EPERM if reason else GO_AHEAD
+
+    def _note_out_of_reach(self, pid: int, access: Access, authorship: "Authorship") -> None:
+        if access.kind in ("write", "remove") and (git := self._git_line(pid)) and git.brings_files:
+            authorship.out_of_reach = access.path
 
     def _is_protected(self, pid: int, access: Access) -> bool:
         path = f"{access.path}/".lower()

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sprag.core.effects import Change, GitChange, merged
+from sprag.core.effects import Change, GitChange, interleaved, merged
 from sprag.core.events import Event, FilesChanged, Undone
 from sprag.core.history import Summary
 from sprag.core.messages import Call
@@ -109,6 +109,13 @@ async def undo(run: Run, *, to_step: int = 0, keep: Sequence[str] = (), review: 
     # What appeared while something was lost may be all that is left of it, as an archive is.
     steps = {step for step, change in made if change.name in lost}
     heirs = {change.name for step, change in made if step in steps and change.after}
+    # Git still lists a worktree that the run added, so that stays whole.
+    worktrees = [
+        Path(it.name).parent
+        for it in net
+        if not it.before and it.name.endswith("/.git") and (run.files.root / it.name).is_file()
+    ]
+    heirs |= {change.name for change in net if worktrees and inside(Path(change.name), worktrees)}
     saved_over = {change.path for change in net if change.after and change.after.skipped == SOMEONE_ELSES}
     left = [change for change in net if not change.reversible or change.name in heirs]
     wanted = [change.reversed() for change in net if change not in left]
@@ -116,7 +123,7 @@ async def undo(run: Run, *, to_step: int = 0, keep: Sequence[str] = (), review: 
     doubtful = {change.path for step, change in made if step in view.guessed and not change.of_a_folder}
     if review and (paths := [change.path for change in wanted if change.path in doubtful]):
         review(paths)
-    shared = saved_over | (set(_interleaved([change for _, change in made])) - {change.path for change in left})
+    shared = saved_over | (set(interleaved([change for _, change in made])) - {change.path for change in left})
     outcome = await _carry_out(run, wanted, git, sorted(shared), event)
     if outcome.restored or outcome.git:
         told = UNDONE.format(since=f" after step {to_step}" if to_step else "", paths=some(outcome.restored) or "none")
@@ -147,19 +154,6 @@ def _repository(run: Run) -> Repository:
 
 def _in_git(outcome: Outcome) -> str:
     return f" In git: {'; '.join(outcome.git)}." if outcome.git else ""
-
-
-def _interleaved(changes: Sequence[Change]) -> list[str]:
-    """The files that someone else changed between two changes of the run's."""
-    chains: dict[str, Change] = {}
-    broken = []
-    for change in changes:
-        if (earlier := chains.get(change.name)) and earlier.after != change.before and not change.of_a_folder:
-            broken.append(change.path)
-        chains[change.name] = Change(change.path, (earlier or change).before, change.after)
-        if chains[change.name].before == change.after:
-            del chains[change.name]
-    return broken
 
 
 async def _carry_out(

@@ -62,6 +62,12 @@ class ClaudeHooks(Check):
     def points(self) -> Collection[Point]:
         return {point for hook in self.settings.hooks for point in _POINTS[hook.event]}
 
+    def vouches(self, run: Run) -> bool:
+        """A Stop hook that breaks, or runs in the background, lets the answer through unchecked."""
+        stops = [hook for hook in self.settings.hooks if hook.event == "Stop"]
+        ran = [it for it in run.events(HookRan) if it.name == "claude:Stop" and it.seq > run.history.round.seq]
+        return not all(hook.background for hook in stops) and {it.outcome for it in ran} == {"passed"}
+
     def names(self) -> list[str]:
         return [self.kind, *(hook.name for hook in self.settings.hooks)]
 

@@ -47,12 +47,12 @@ def _reason(rule: Permission) -> str:
 
 
 def _is_on_paths(rule: Permission) -> bool:
-    return rule.tool in ("Read", *_WRITING) and bool(rule.pattern)
+    return rule.tool in ("Read", *_WRITING) and bool(rule.pattern or (rule.tool == "Edit" and not rule.asks))
 
 
 def _applies(run: Run, rule: Permission, effect: Effect) -> bool:
     if _is_on_paths(rule):
-        return any(it.matches(path) for it in _path_rules(run, rule) for path in _paths(run, effect, reads=it.hides))
+        return any(it.matches(path) for it in _path_rules(run, rule) for path in _paths(run, effect, it))
     tool, _ = to_claude(effect.tool, effect.input, None)
     if rule.tool == "Bash" and rule.pattern:
         return matches_command(rule.pattern, effect.command)
@@ -66,8 +66,10 @@ def _applies(run: Run, rule: Permission, effect: Effect) -> bool:
     return any(re.fullmatch(glob, name) for name in names)
 
 
-def _paths(run: Run, effect: Effect, *, reads: bool) -> Iterator[str]:
-    """The paths that a call writes, and with `reads` all that it names, each as written and as it resolves."""
+def _paths(run: Run, effect: Effect, rule: PathRule) -> Iterator[str]:
+    """The paths that a call writes, and if the rule hides, those that it names, each as written and as it resolves."""
+    # A command may name a folder just to stay out of it. If it does go in, the sandbox stops it.
+    reads, counts = rule.hides, os.path.lexists if rule.asks else os.path.isfile
     names = [name for name, _, _ in written_files(effect.command)]
     if isinstance(path := effect.input.get("path"), str) and (reads or effect.edit):
         names.append(path)
@@ -75,7 +77,7 @@ def _paths(run: Run, effect: Effect, *, reads: bool) -> Iterator[str]:
         # Git names a file in a commit as COMMIT:PATH.
         words = [word.rpartition(":")[2] if command.program == "git" else word for word in command.operands]
         named = [os.path.join(folder, word) for word in words if word for folder in command.folders]
-        names += [name for name in named if os.path.lexists(run.files.root / name)]
+        names += [name for name in named if counts(run.files.root / name) and command.program != "echo"]
     for name in (os.path.expanduser(name) for name in names if "\0" not in name):
         yield from (os.path.normpath(run.files.root / name), os.path.realpath(run.files.root / name))
 
@@ -83,7 +85,7 @@ def _paths(run: Run, effect: Effect, *, reads: bool) -> Iterator[str]:
 def _path_rules(run: Run, rule: Permission) -> list[PathRule]:
     if not (run.workspace and _is_on_paths(rule)):
         return []
-    glob, project = rule.pattern, run.workspace.project
+    glob, project = rule.pattern or "/**", run.workspace.project
     if glob.startswith(("//", "~/")):
         bases, glob = [Path.home().resolve() if glob[0] == "~" else Path("/")], glob[1:]
         # In a copy of the project, a path into the original means the same file.
@@ -91,8 +93,17 @@ def _path_rules(run: Run, rule: Permission) -> list[PathRule]:
         if (whole := Path(f"{bases[0]}{glob}")).is_relative_to(original) and whole != original:
             bases, glob = list(dict.fromkeys([project, original])), f"/{whole.relative_to(original)}"
     elif glob.startswith("/"):
-        bases = [project, *([rule.folder] if rule.folder else [])]
+        bases = [project, *([project / rule.folder] if rule.folder else [])]
     else:
         bases = list(dict.fromkeys([project, run.workspace.root]))
         glob = glob[1:] if glob.startswith("./") else glob if glob.startswith("**/") else f"**/{glob}"
-    return [PathRule(base, glob, rule.tool == "Read", rule.asks, _reason(rule)) for base in bases]
+    return [
+        PathRule(base, it, rule.tool == "Read", rule.asks, _reason(rule)) for base in bases for it in _expanded(glob)
+    ]
+
+
+def _expanded(glob: str) -> list[str]:
+    """A glob for each choice in a `{a,b}`."""
+    if not (choice := re.search(r"\{([^{}]*,[^{}]*)\}", glob)):
+        return [glob]
+    return [it for option in choice[1].split(",") for it in _expanded(glob.replace(choice[0], option, 1))][:100]

@@ -67,7 +67,7 @@ class _File(_UsersFile):
 
 @dataclass(frozen=True)
 class Permission:
-    """A rule such as `Bash(rm *)` or `Read(./private/**)`. `folder` holds its file, if not the project's."""
+    """A rule such as `Bash(rm *)` or `Read(./private/**)`. `folder` is its file's, from the project."""
 
     text: str
     asks: bool
@@ -86,7 +86,7 @@ class Permission:
 
 def matches_command(pattern: str, line: str) -> bool:
     """Whether any command of a line fits the pattern of a `Bash(...)` rule, in which only `*` is special."""
-    glob = " ".join(re.sub(r":\*$", " *", pattern).replace("[", "[[]").replace("?", "[?]").split())
+    glob = re.sub(r":\*$", "[ :]*", " ".join(pattern.replace("[", "[[]").replace("?", "[?]").split()))
     texts = [text for command in parse(line).commands for text in (*command.readings, " ".join(command.words))]
     return any(fnmatchcase(text, glob) or fnmatchcase(f"{text} ", glob) for text in (*texts, line.strip()))
 
@@ -135,9 +135,9 @@ class ClaudeSettings:
     permissions: tuple[Permission, ...] = ()
 
     @classmethod
-    def load(cls, project: Path, original: Path | None = None) -> Self:
-        """If the project is a checkout of an `original`, permissions come from that, which has the local settings."""
-        permissions = tuple(dict.fromkeys(_permissions(original or project)))
+    def load(cls, project: Path, folders: Sequence[Path] = ()) -> Self:
+        """Permissions come from `folders`, if given: the real project's root, and those down to the workspace."""
+        permissions = tuple(dict.fromkeys(_permissions(folders or [project])))
         files = list(_files(project))
         hooks, unsupported = [], []
         for name, groups in (item for file in files for item in file.hooks.items()):
@@ -166,9 +166,10 @@ def _read(path: Path, shape: type[F]) -> F:
         raise invalid(path, error) from None
 
 
-def _permissions(project: Path) -> Iterator[Permission]:
+def _permissions(folders: Sequence[Path]) -> Iterator[Permission]:
     users = Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude").expanduser() / "settings.json"
-    files: list[tuple[_UsersFile, Path | None]] = [(file, None) for file in _files(project)]
+    below = [folder for folder in folders if folder.is_relative_to(folders[0])]
+    files: list[tuple[_UsersFile, Path]] = [(file, it.relative_to(folders[0])) for it in below for file in _files(it)]
     files += [(_read(path, _UsersFile), path.parent) for path in (users, *_MANAGED) if os.path.isfile(path)]
     for file, folder in files:
         yield from (Permission(text, False, folder) for text in file.permissions.deny)

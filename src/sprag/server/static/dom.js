@@ -70,7 +70,7 @@ export function toast(text) {
 }
 
 export const badge = (status, unchecked) => unchecked
-  ? h("span.badge.unchecked", { title: "It completed on the model's word: no stop check passed its work." }, `${status}, unchecked`)
+  ? h("span.badge.unchecked", { title: "It completed on the model's word: no stop check passed its work." }, "unchecked")
   : h(`span.badge.${status}`, status);
 export const empty = (title, ...lines) => h(".card.empty", h("h2", title), lines.map((line) => h("p", line)));
 export const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;

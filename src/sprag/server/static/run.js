@@ -53,7 +53,7 @@ export async function runPage(main, { signal, info, id }) {
     drawn = state;
     const open = [...AT_WORK, "waiting"].includes(run.status);
     document.title = `${run.status} · ${run.task.slice(0, 60)}`;
-    fill(facts, badge(run.status, run.unchecked), numbers, offline, button("", "Changes", () => (changes.firstChild ? fill(changes) : showChanges())),
+    fill(facts, badge(run.status), run.unchecked && badge(run.status, true), numbers, offline, button("", "Changes", () => (changes.firstChild ? fill(changes) : showChanges())),
       run.can_apply && button(run.status === "completed" ? ".primary" : "", "Apply to project", apply),
       !run.parent && open && button("", "Cancel", () => order("cancel")),
       !run.parent && ["failed", "cancelled"].includes(run.status) && button("", "Resume", () => order("resume")));
