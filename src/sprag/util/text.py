@@ -57,9 +57,9 @@ _SIGNS = ("token", "key=", "-key", "secret=", "password=", "sig", "auth", "@")
 _KEY_MARKER = re.compile(r"-----(BEGIN|END) [A-Z ]{0,20}PRIVATE KEY")
 _BASE64 = re.compile(r"[A-Za-z\d+/]{16,}=*")
 _LONGEST_KEY = 10_000
-# Starting the scanner takes a moment, so it waits for the first text with a long word that is no commit's id.
+# Starting the scanner takes a moment, so it waits for the first text with a long word that is no hash or name.
 _MAY_BE_A_TOKEN = re.compile(r"[\w-]{20,}", re.ASCII)
-_A_HASH = re.compile(r"[\da-f-]+")
+_A_HASH_OR_NAME = re.compile(r"[\da-f-]+|[a-z_]++(\d{1,3}+[a-z_]*+){0,3}")
 T = TypeVar("T")
 
 
@@ -191,7 +191,7 @@ def _tokens_in(text: str) -> set[str]:
     if any(sign in text.lower() for sign in _SIGNS):
         found.update(token for token in _UNNAMED.findall(text) if _looks_random(token))
     found.update(_lines_of_keys(text) if "PRIVATE KEY" in text else ())
-    if any(_looks_random(word) and not _A_HASH.fullmatch(word) for word in _MAY_BE_A_TOKEN.findall(text)):
+    if any(_looks_random(word) and not _A_HASH_OR_NAME.fullmatch(word) for word in _MAY_BE_A_TOKEN.findall(text)):
         # Its generic rules go by a variable's name, and so take ordinary code for secrets.
         findings = [
             it for it in _scanner().scan(text) if "generic" not in it.rule_id and "private-key" not in it.rule_id
