@@ -10,6 +10,7 @@ from support.server import Raw, Turn, sse, use
 
 from sprag import Agent, ModelError, RunStopped, Usage, UsageError, models
 from sprag.core.messages import Note, Request
+from sprag.models.openai_common import read_usage
 
 
 def ask(name, server, step, **options):
@@ -234,3 +235,9 @@ def test_the_default_model_follows_the_keys_then_ollama(server, monkeypatch):
 def test_a_missing_key_is_named_before_anything_is_sent():
     with pytest.raises(UsageError, match="ANTHROPIC_API_KEY"):
         Agent("anthropic:claude-sonnet-5-6").run_sync("Speak.")
+
+
+@pytest.mark.parametrize(("reported", "counted"), [({"completion_tokens": 20}, 400), ({"completion_tokens": 400}, 400)])
+def test_reasoning_counts_as_output_once_wherever_it_is_reported(reported, counted):
+    usage = {"prompt_tokens": 100, "total_tokens": 500, **reported}
+    assert read_usage(usage, "prompt_tokens", "completion_tokens").output_tokens == counted

@@ -1,5 +1,6 @@
 """Git gives its usual results in the sandbox, checks look only at the agent's own work, and undo knows about HEAD."""
 
+import errno
 import signal
 import subprocess
 
@@ -280,3 +281,16 @@ def test_changing_a_remote_takes_approval_and_then_works(play, repository, git, 
     answers, step = iter([False, True]), shell("git remote rename origin upstream")
     results = play(step, step, person=lambda asked: next(answers)).results
     assert ([result.is_error for result in results], git("remote")) == ([True, False], "upstream")
+
+
+def test_an_undo_that_runs_out_of_room_changes_neither_files_nor_git(play, repository, git, monkeypatch):
+    model = play(shell("git switch -qc fix; git mv README.md b; git commit -qm Moved"))
+    before = state(git)
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("sprag.workspace.apply._create", full)
+    with pytest.raises(SpragError, match="No space left"):
+        take_back(model)
+    assert state(git) == before
