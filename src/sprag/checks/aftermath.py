@@ -12,10 +12,9 @@ from sprag.core.effects import Change, GitChange, interleaved, merged, own_work
 from sprag.core.events import FilesChanged
 from sprag.core.messages import Call
 from sprag.core.run import Run
-from sprag.util.git import Repository
 from sprag.util.paths import private_folder, run_folder
 from sprag.util.text import some
-from sprag.workspace.checkpoints import provenance_of, recorded_for, store_of
+from sprag.workspace.checkpoints import provenance_of, recorded_for, repository_of, store_of
 from sprag.workspace.commits import NewCommits, for_undo, new_commits, short, unstaging
 from sprag.workspace.git_state import INDEX
 from sprag.workspace.undo import apply_recorded
@@ -59,7 +58,7 @@ class Aftermath:
     def commits(self) -> list[NewCommits]:
         if not any(change.made for change in self.git):
             return []
-        return new_commits(store_of(self.run).repository.root, self.run.files.root, self.git)
+        return new_commits(repository_of(self.run), self.run.files.root, self.git)
 
     @cached_property
     def only_committed(self) -> list[Change]:
@@ -83,9 +82,8 @@ class Aftermath:
         shared = interleaved(change for event in now.events for change in event.changes)
         wanted = [it.reversed() for it in changes if replace(it, moved_in=False).reversible and it.path not in shared]
 
-        refused = {
-            it.path for it in (*changes, *self.only_committed) if it in changes or paths is None or it.path in paths
-        }
+        refused = {change.path for change in changes}
+        refused |= {change.path for change in self.only_committed if paths is None or change.path in paths}
         git, notes = now._out_of_git(refused) if now.git else ([], [])
         made = await apply_recorded(self.run, self.call, wanted, git, "rollback")
         reverted = {change.path for change in made if not change.of_a_folder}
@@ -96,15 +94,14 @@ class Aftermath:
 
     async def take_back_whole(self) -> None:
         """Take back all that the call did, what git brought included."""
-        git = for_undo(Repository.at(store_of(self.run).repository.root), self.git)
+        git = for_undo(repository_of(self.run), self.git)
         files = [change.reversed() for change in self.changes if change.reversible]
         await apply_recorded(self.run, self.call, files, git, "rollback")
 
     def _out_of_git(self, paths: set[str]) -> tuple[list[GitChange], list[str]]:
-        repository, notes = Repository.at(store_of(self.run).repository.root), []
+        repository, notes = repository_of(self.run), []
         changes: dict[str, GitChange] = {}
-        branch = repository.head()
-        head = repository.ask("rev-parse", "--verify", "--quiet", "HEAD")
+        head = repository.resolve("HEAD")
         for commits in self.commits:
             if not (dropping := commits.taking_back(self.git, paths)):
                 continue
@@ -114,7 +111,7 @@ class Aftermath:
             changes |= {change.name: change for change in dropping}
             name, base, tip = map(short, (commits.change.name, dropping[0].after, commits.change.after))
             notes.append(UNCOMMITTED.format(branch=name, base=base, commit=tip))
-            if commits.change.name in ("HEAD", branch.removeprefix("ref: ")):
+            if commits.is_checked_out:
                 head = dropping[0].after or ""
         files = [self.run.files.root / path for path in sorted(paths)]
         return [*changes.values(), *unstaging(repository, files, self.git, head=head)], notes

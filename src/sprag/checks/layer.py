@@ -21,7 +21,7 @@ from sprag.shell.line import parse
 from sprag.util.text import clip, some
 from sprag.workspace.authorship import Authorship
 from sprag.workspace.boundary import DESTROY, IF_APPROVED
-from sprag.workspace.checkpoints import checkpoint, recorded_for, store_of
+from sprag.workspace.checkpoints import checkpoint, recorded_for, repository_of, store_of
 from sprag.workspace.commits import new_commits
 from sprag.workspace.diffs import texts_of
 from sprag.workspace.git_state import GitWrites
@@ -321,7 +321,7 @@ async def _judge_commits(effect: Effect, done: Aftermath, unseen: GitWrites | No
     run, verdicts = done.run, list[Verdict]()
     if not _checks(run, "before_commit"):
         return []
-    others = new_commits(store_of(run).repository.root, run.files.root, unseen.end(any_name=True)) if unseen else []
+    others = new_commits(repository_of(run), run.files.root, unseen.end(any_name=True)) if unseen else []
     for commits in (*done.commits, *others):
         at_the_commit = replace(effect, paths=commits.paths, result=None, commits=commits.as_a_whole)
         if reports := _reports(await judge(run, "before_commit", at_the_commit)):

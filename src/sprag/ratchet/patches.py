@@ -17,6 +17,7 @@ from sprag.util.text import as_text, some
 from sprag.workspace.boundary import is_secret
 from sprag.workspace.diffs import patch
 from sprag.workspace.objects import Objects
+from sprag.workspace.provenance import objects_in
 from sprag.workspace.tree import Tree, advance, blob_id, changes_between, with_contents, within
 
 LARGEST_FILE = 200_000
@@ -70,7 +71,7 @@ class Patches:
 
     @property
     def _committed(self) -> Objects:
-        return Objects(self.repository.folders[-1], self.repository.program)
+        return objects_in(self.repository)
 
     def _from_the_root(self, tree: Tree) -> Tree:
         return {os.path.normpath(f"{self.prefix}/{name}"): entry for name, entry in tree.items()}

@@ -118,10 +118,14 @@ class Repository(Git):
             if os.fsdecode(record.read_bytes()).startswith(f"{folder}/") and not record.parent.is_symlink():
                 shutil.rmtree(record.parent, ignore_errors=True)
 
+    def resolve(self, name: str) -> str:
+        """The id that a name such as `HEAD^2` stands for, or nothing."""
+        return self.ask("rev-parse", "--verify", "--quiet", name)
+
     def head(self) -> str:
         """The branch that is checked out, as "ref: refs/heads/NAME", or else the commit."""
         branch = self.ask("symbolic-ref", "--quiet", "HEAD")
-        return f"ref: {branch}" if branch else self.ask("rev-parse", "--verify", "--quiet", "HEAD")
+        return f"ref: {branch}" if branch else self.resolve("HEAD")
 
     def settings(self) -> list[tuple[str, str, str]]:
         """Each setting's scope, key and value, in the order that git reads them."""
@@ -144,7 +148,7 @@ class Repository(Git):
 
     def tips(self) -> tuple[str, ...]:
         """HEAD, then the latest commits that other refs point to, then the stashes."""
-        head = self.ask("rev-parse", "--verify", "--quiet", "HEAD") if self.folders else ""
+        head = self.resolve("HEAD") if self.folders else ""
         others = self.ask("rev-list", "--no-walk", "--all").split()[:200] if head else []
         stashes = self.ask("rev-list", "--walk-reflogs", "--max-count=50", "refs/stash").split() if head else []
         return tuple(dict.fromkeys([head, *others, *stashes])) if head else ()

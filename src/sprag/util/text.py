@@ -188,7 +188,8 @@ def _scanner() -> "Scanner":
 def _tokens_in(text: str) -> set[str]:
     """What has the shape of a credential."""
     found = {it for it in _IN_A_URL.findall(text) if it not in (it.lower(), it.upper()) or re.search(r"\d", it)}
-    if any(sign in text.lower() for sign in _SIGNS):
+    lower = text.lower()
+    if any(sign in lower for sign in _SIGNS):
         found.update(token for token in _UNNAMED.findall(text) if _looks_random(token))
     found.update(_lines_of_keys(text) if "PRIVATE KEY" in text else ())
     if any(_looks_random(word) and not _A_HASH_OR_NAME.fullmatch(word) for word in _MAY_BE_A_TOKEN.findall(text)):

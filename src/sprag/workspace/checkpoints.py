@@ -23,6 +23,7 @@ from sprag.core.events import CheckpointTaken, FilesChanged
 from sprag.core.messages import Call
 from sprag.core.run import Run
 from sprag.errors import RunBusy
+from sprag.util.git import Repository
 from sprag.util.paths import BUILD_OUTPUT, CACHES, locked, private_folder, state_folder, workspace_state
 from sprag.util.programs import trusted_program
 from sprag.util.text import short_hash, some
@@ -358,6 +359,11 @@ def _is_real(change: Change) -> bool:
 
 def store_of(run: Run) -> CheckpointStore:
     return cast(CheckpointStore, run.files.checkpoints)
+
+
+def repository_of(run: Run) -> Repository:
+    """The repository as it is now: the run may have made it."""
+    return Repository.at(store_of(run).repository.root)
 
 
 @asynccontextmanager

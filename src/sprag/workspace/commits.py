@@ -90,23 +90,26 @@ class NewCommits:
         tagged = self.repository.ask("for-each-ref", "--format=%(refname)", "--contains", holding[0], "refs/tags")
         tags = [change.reversed() for name, change in net(own).items() if name in tagged.split()]
         # A merge that is taken back is under way again, so that the next commit still has both parents.
-        merged_in = self.repository.ask("rev-parse", "--verify", "--quiet", f"{holding[0]}^2")
-        is_here = self.change.name in ("HEAD", self.repository.head().removeprefix("ref: "))
-        merge = [GitChange("MERGE_HEAD", None, merged_in)] if merged_in and is_here else []
+        merged_in = self.repository.resolve(f"{holding[0]}^2")
+        merge = [GitChange("MERGE_HEAD", None, merged_in)] if merged_in and self.is_checked_out else []
         return [GitChange(self.change.name, self.change.after, base), *merge, *tags]
+
+    @property
+    def is_checked_out(self) -> bool:
+        return self.change.name in ("HEAD", self.repository.head().removeprefix("ref: "))
 
     @property
     def is_still_on_top(self) -> bool:
         return read_refs(self.repository).get(self.change.name) == self.change.after
 
     def _parent(self, commit: str) -> str | None:
-        return self.repository.ask("rev-parse", "--verify", "--quiet", f"{commit}^") or None
+        return self.repository.resolve(f"{commit}^") or None
 
     def _merge_base(self, one: str, other: str | None) -> str:
         return self.repository.ask("merge-base", one, other) if other else ""
 
 
-def new_commits(repository_root: Path, workspace: Path, changes: Sequence[GitChange]) -> list[NewCommits]:
+def new_commits(repository: Repository, workspace: Path, changes: Sequence[GitChange]) -> list[NewCommits]:
     """Each branch's new commits. If someone else committed between them, each stretch is apart, the latest first."""
     stretches: list[GitChange] = []
     for change in changes:
@@ -118,7 +121,6 @@ def new_commits(repository_root: Path, workspace: Path, changes: Sequence[GitCha
                 change = GitChange(change.name, earlier.before, change.after, earlier.made + change.made, by_git)
             stretches.insert(0, change)
     found, own = [], {commit for change in changes for commit in change.made}
-    repository = Repository.at(repository_root)
     for stretch in (it for it in stretches if own and it.after and not it.after.startswith("ref: ")):
         # One that was amended away is on the branch no longer. One made on another branch may have been merged in.
         since = [f"^{stretch.before}"] if stretch.before and not stretch.before.startswith("ref: ") else []

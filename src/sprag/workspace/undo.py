@@ -14,14 +14,13 @@ from sprag.core.messages import Call
 from sprag.core.protocols import Journal
 from sprag.core.run import Run, View
 from sprag.errors import SpragError, UsageError
-from sprag.util.git import Repository
 from sprag.util.paths import inside, project_root, state_folder
 from sprag.util.text import some
 from sprag.workspace import Sandbox, open_workspace
 from sprag.workspace.apply import ChangedMeanwhile, apply
 from sprag.workspace.authorship import SOMEONE_ELSES, Authorship
 from sprag.workspace.boundary import Access
-from sprag.workspace.checkpoints import checkpoint, close_checkpoint, store_of
+from sprag.workspace.checkpoints import checkpoint, close_checkpoint, repository_of, store_of
 from sprag.workspace.commits import described, for_undo
 from sprag.workspace.git_state import set_state
 
@@ -102,7 +101,7 @@ async def undo(run: Run, *, to_step: int = 0, keep: Sequence[str] = (), review: 
     event, view = Undone(to_step=to_step, kept=tuple(keep)), run.view(RunChanges)
     items = [item for item in view.standing if _is_undone(item, event)]
     made = [(step, change) for step, change in items if isinstance(change, Change)]
-    git = for_undo(_repository(run), [change for _, change in items if isinstance(change, GitChange)])
+    git = for_undo(repository_of(run), [change for _, change in items if isinstance(change, GitChange)])
 
     net = merged(change for _, change in made)
     lost = {change.name for change in net if change.is_lost}
@@ -118,7 +117,8 @@ async def undo(run: Run, *, to_step: int = 0, keep: Sequence[str] = (), review: 
     heirs |= {change.name for change in net if worktrees and inside(Path(change.name), worktrees)}
     saved_over = {change.path for change in net if change.after and change.after.skipped == SOMEONE_ELSES}
     left = [change for change in net if not change.reversible or change.name in heirs]
-    wanted = [change.reversed() for change in net if change not in left]
+    staying = {change.name for change in left}
+    wanted = [change.reversed() for change in net if change.name not in staying]
 
     doubtful = {change.path for step, change in made if step in view.guessed and not change.of_a_folder}
     if review and (paths := [change.path for change in wanted if change.path in doubtful]):
@@ -135,21 +135,18 @@ async def redo(run: Run) -> Outcome:
     """Take back the last undo."""
     if not (undone := run.view(RunChanges).undone):
         raise UsageError(f"Nothing of the run {run.id} has been undone.")
-    git = for_undo(_repository(run), [it for _, it in undone[-1] if isinstance(it, GitChange)], redo=True)
+    git = for_undo(repository_of(run), [it for _, it in undone[-1] if isinstance(it, GitChange)], redo=True)
     # A large file was first copied when the undo replaced it.
     befores = [(it.name, it.before) for event in run.events(FilesChanged) for it in event.changes if it.before]
     copied = {(name, entry): entry for name, entry in befores if entry.copy}
     net = merged(change for _, change in undone[-1] if isinstance(change, Change))
     net = [replace(it, after=copied.get((it.name, it.after), it.after)) if it.after else it for it in net]
-    possible = [change for change in net if change.reversible and not change.reversed().is_lost]
+    left = {change.name: change.path for change in net if not change.reversible or change.reversed().is_lost}
+    possible = [change for change in net if change.name not in left]
     outcome = await _carry_out(run, possible, git, [], Undone(redo=True))
     if outcome.restored or outcome.git:
         run.tell(REDONE.format(paths=some(outcome.restored) or "none") + _in_git(outcome), source="undo")
-    return replace(outcome, left=[change.path for change in net if change not in possible])
-
-
-def _repository(run: Run) -> Repository:
-    return Repository.at(store_of(run).repository.root)
+    return replace(outcome, left=list(left.values()))
 
 
 def _in_git(outcome: Outcome) -> str:
@@ -185,7 +182,7 @@ async def apply_recorded(
             raise SpragError(f"Nothing was changed, because there is no room to keep a copy of {doomed}.")
         with ExitStack() as rollback:
             if git:
-                set_state(repository := _repository(run), git)
+                set_state(repository := repository_of(run), git)
                 rollback.callback(set_state, repository, [change.reversed() for change in git])
             made = apply(store.root, changes, store.objects, skip_conflicts=cause != "undo")
             rollback.pop_all()
