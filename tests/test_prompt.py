@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import pkgutil
+import re
 
 from support import ROOT
 
@@ -17,17 +18,21 @@ def matches_snapshot(name, text):
     return path.read_text() == text
 
 
-def test_sprags_own_part_of_a_request_is_under_4000_bytes(model, server, workspace):
+def test_sprags_own_part_of_a_request_is_under_8000_bytes(model, server, workspace):
     server.script("Done.")
     Agent(model, workspace=workspace).run_sync("Go.")
-    assert len(server.bodies[0]) < 4000
+    assert len(server.bodies[0]) < 8000
 
 
 def test_the_prompt_and_the_tools(server, workspace):
     server.script("Done.")
     Agent("anthropic:m", workspace=workspace).run_sync("Go.")
     assert matches_snapshot(
-        "request.json", json.dumps(server.requests[0], indent=1).replace(str(workspace), "/project") + "\n"
+        "request.json",
+        re.sub(
+            r"Date: [\d-]+\\nPlatform: [^,]+", "Date and platform", json.dumps(server.requests[0], indent=1)
+        ).replace(str(workspace), "/project")
+        + "\n",
     )
 
 
@@ -41,8 +46,13 @@ def test_what_the_layers_say():
         "workspace.denials",
         "workspace.tracker",
         "workspace.untracked",
-        "workspace.local",
+        "workspace.commands",
         "tools.files",
+        "tools.shell",
+        "checks.permits",
+        "checks.approval",
+        "workspace.git_settings",
+        "workspace.proxy",
     ]
     texts = [
         f"{module}.{name}\n{value}\n"

@@ -20,17 +20,17 @@ from sprag.checks.guard import Guard
 from sprag.checks.guard_check import GuardCheck
 from sprag.checks.hook import Hook
 from sprag.checks.layer import Checks
-from sprag.checks.people import record_answer
+from sprag.checks.people import resumption
 from sprag.core.effects import Effect
-from sprag.core.events import Event, RunResumed, RunStarted
+from sprag.core.events import Event, RunResumed, RunStarted, Scope
 from sprag.core.layer import Layer, inheriting
-from sprag.core.messages import Call, Model
+from sprag.core.messages import Call, Model, Part
 from sprag.core.protocols import Journal
 from sprag.core.run import Listener, Person, Run, Setup
 from sprag.core.runner import Result, checked_id, checked_message, execute, run_child
 from sprag.core.tool import Tool
 from sprag.errors import UsageError
-from sprag.journal import open_journal
+from sprag.journal import SqlJournal, open_journal
 from sprag.layers.ask_user import AskUser
 from sprag.layers.budget import MAX_STEPS, Budget
 from sprag.layers.circles import Circles
@@ -41,23 +41,30 @@ from sprag.layers.feedback import Feedback
 from sprag.layers.giving_up import GivingUp
 from sprag.layers.handoffs import Handoffs
 from sprag.layers.hints import Hints
+from sprag.layers.inbox import Inbox
+from sprag.layers.jobs import Jobs
 from sprag.layers.mcp import Mcp, McpServer
 from sprag.layers.memory import Memory
 from sprag.layers.offload import Offload
 from sprag.layers.orientation import Orientation
+from sprag.layers.pictures import Pictures
+from sprag.layers.planning import Planning
 from sprag.layers.retry import Retry
 from sprag.layers.skills import Skills
+from sprag.layers.todo import Todo
 from sprag.layers.tracing import Tracing
+from sprag.media import Content, read_content
 from sprag.tools.files import edit_file, read_file, write_file
 from sprag.tools.shell import run_bash
 from sprag.util.paths import project_root
 from sprag.workspace import Sandbox, open_workspace
 from sprag.workspace.checkpoints import close_checkpoint
+from sprag.workspace.jobs import stop_jobs
 
 BUILT_IN = (run_bash, read_file, write_file, edit_file)
-INSTRUCTIONS = """You work on the files in the current folder, your workspace, by calling tools. Use relative paths.
-If a call fails, read the error and correct the call. Run code that you have written, to check it.
-Report only what tool results have shown you. When the task is done, stop and say so."""
+INSTRUCTIONS = """You are a software agent. You work on the user's project, in the current folder, by calling tools.
+The user may be editing it too: keep their changes. Commit or push only when asked to.
+Check your work by running it, and report only what tool results have shown you."""
 
 
 def default_layers(
@@ -80,10 +87,13 @@ def default_layers(
         Tracing(),
         memory or Memory(),
         Orientation(),
+        Planning(),
         Skills(),
         Mcp(mcp),
         Delegate(),
         AskUser(),
+        Jobs(),
+        Todo(),
         Descriptions(descriptions or {}),
         Circles(),
         Compaction(summariser=summariser),
@@ -92,6 +102,7 @@ def default_layers(
         Checks([*permissions, *claude_hooks, *map(_as_check, guards), *hooks, approvals or Approvals()]),
         Feedback(),
         Hints(),
+        Pictures(),
         Retry(),
         Budget(max_steps, max_cost),  # inside Compaction and Retry, so that their calls count
     ]
@@ -165,24 +176,38 @@ class Agent:
         given = self._journal
         return open_journal(given) if given is None or isinstance(given, str | Path) else given
 
-    async def run(self, task: str, *, id: str | None = None, on_event: Listener | None = None) -> Result:
-        """Return a completed run, or raise a `RunError`. With an `id`, calling again never does the work twice."""
-        opening, id = self.opening(task), checked_id(id)
+    async def run(
+        self, task: Content, *, id: str | None = None, plan: bool = False, on_event: Listener | None = None
+    ) -> Result:
+        """Return a completed run, or raise a `RunError`. With an `id`, calling again never does the work twice.
+
+        The task is text, or a list of texts and the paths of files to attach. With `plan`, nothing can be written.
+        """
+        opening, id = self.opening(*read_content(self.journal, task), plan=plan), checked_id(id)
         with self.journal.claim(id) as owner, self.attached(Run(id, self.journal, owner, on_event)) as run:
             return await self.work_on(run, opening)
 
     async def resume(
-        self, run_id: str, message: str | None = None, *, approve: bool | None = None, on_event: Listener | None = None
+        self,
+        run_id: str,
+        message: Content | None = None,
+        *,
+        approve: bool | None = None,
+        scope: Scope = "run",
+        on_event: Listener | None = None,
     ) -> Result:
-        """Continue a run from wherever it ended. If it waits for a person, `approve` or the `message` answers."""
+        """Continue a run from wherever it ended. If it waits for a person, `approve` or the `message` answers.
+
+        `scope` says how long a yes holds. Approving a run that has made a plan carries that out.
+        """
         if self.journal.summary(run_id) is None:
             raise UsageError(f"There is no run {run_id!r} in the journal.")
-        message = None if message is None else checked_message(message)
+        text, attached = (None, ()) if message is None else read_content(self.journal, message)
         with self.journal.claim(run_id) as owner, self.attached(Run(run_id, self.journal, owner, on_event)) as run:
-            message = record_answer(run, message, approve)
-            return await self.work_on(run, RunResumed(message=message, settings=self.settings))
+            resumed = resumption(run, text, attached, approve=approve, scope=scope)
+            return await self.work_on(run, resumed.model_copy(update={"settings": self.settings}))
 
-    async def stream(self, task: str, *, id: str | None = None) -> AsyncIterator[Event]:
+    async def stream(self, task: Content, *, id: str | None = None) -> AsyncIterator[Event]:
         """Yield the run's events as they happen, then raise as `run` would. Leaving early cancels the run."""
         events: asyncio.Queue[Event | None] = asyncio.Queue()
         running = asyncio.create_task(self.run(task, id=id, on_event=events.put_nowait))
@@ -195,10 +220,10 @@ class Agent:
             running.cancel()
             await asyncio.gather(running, return_exceptions=True)
 
-    def run_sync(self, task: str, **options: Any) -> Result:
+    def run_sync(self, task: Content, **options: Any) -> Result:
         return _block_on(partial(self.run, task, **options))
 
-    def resume_sync(self, run_id: str, message: str | None = None, **options: Any) -> Result:
+    def resume_sync(self, run_id: str, message: Content | None = None, **options: Any) -> Result:
         return _block_on(partial(self.resume, run_id, message, **options))
 
     def as_tool(self, name: str = "", description: str = "", *, read_only: bool = False) -> Tool:
@@ -219,17 +244,19 @@ class Agent:
         moved.workspace, moved.project, moved.sandbox = workspace, project, sandbox
         return moved
 
-    def opening(self, task: str) -> RunStarted:
+    def opening(self, task: str, attached: tuple[Part, ...] = (), *, plan: bool = False) -> RunStarted:
         return RunStarted(
             task=checked_message(task),
+            attached=attached,
+            plan=plan,
             project=(self.settings or {}).get("project", str(self.project)),
             workspace=str(self.workspace) if self.workspace else None,
             settings=self.settings,
         )
 
     @contextmanager
-    def attached(self, run: Run) -> Iterator[Run]:
-        """Give a run this agent's set-up and person, and its workspace, open."""
+    def attached(self, run: Run, keeper: ExitStack | None = None) -> Iterator[Run]:
+        """Give a run this agent's set-up and person, and its workspace, open. A `keeper` keeps that open for longer."""
         if isinstance(self.setup.model, models.Adapter):
             self.setup.model.check()
         for layer in self.setup.layers:
@@ -239,18 +266,25 @@ class Agent:
             raise UsageError(f"The run {run.id} belongs to the workspace {run.summary.workspace}.")
         run.setup, run.person = self.setup, self.person
         with ExitStack() as held:
-            if self.workspace:
-                workspace = held.enter_context(open_workspace(self.workspace, self.project, self.sandbox, run.id))
-                workspace.prepare()
+            if self.workspace and run.workspace is None:
+                workspace = (keeper or held).enter_context(
+                    open_workspace(self.workspace, self.project, self.sandbox, run.id)
+                )
+                workspace.shell.prepare()
                 run.workspace = workspace
             yield run
 
-    async def work_on(self, run: Run, opening: RunStarted | RunResumed, *outer: Layer) -> Result:
-        """Take an attached run as far as it goes, with any `outer` layers around the agent's own."""
+    async def work_on(self, run: Run, opening: RunStarted | RunResumed) -> Result:
+        """Take an attached run as far as it goes. Its jobs end with it, unless it is a conversation."""
         if run.workspace:
             await close_checkpoint(run)
         setup = self.setup_under(None)
-        return await execute(run, replace(setup, layers=(*outer, *setup.layers)), opening)
+        outer = [Inbox(run.journal)] if isinstance(run.journal, SqlJournal) else []
+        try:
+            return await execute(run, replace(setup, layers=(*outer, *setup.layers)), opening)
+        finally:
+            if not run.attended:
+                await stop_jobs(run)
 
     def setup_under(self, parent: Run | None) -> Setup:
         """What a run of this agent works with: its handoffs too, and the checks of the run that starts it, if any."""

@@ -37,6 +37,7 @@ def prune(journal: SqlJournal, runs: list[Summary], *, transcripts: bool) -> lis
         by_workspace.setdefault(run.workspace, []).append(run)
     left = []
     stored = set().union(*(StoredTree(journal, run.id).blobs() for run in runs if run.queue))
+    pictures = _pictures(journal, runs) if transcripts else set()
     for workspace, group in by_workspace.items():
         try:
             if workspace:
@@ -49,7 +50,13 @@ def prune(journal: SqlJournal, runs: list[Summary], *, transcripts: bool) -> lis
         old = {run.id for run in runs}
         others = [run for run in journal.runs(limit=None) if run.queue and run.id not in old]
         journal.keep_only(set().union(*(StoredTree(journal, run.id).blobs() for run in others)), sorted(stored))
+    if pictures:
+        journal.keep_only(_pictures(journal, journal.runs(limit=None)), sorted(pictures))
     return left
+
+
+def _pictures(journal: SqlJournal, runs: Sequence[Summary]) -> set[str]:
+    return set().union(*(journal.media_of(run.id) for run in runs))
 
 
 def _forget_checkpoints(workspace: Path, run_ids: Sequence[str]) -> None:

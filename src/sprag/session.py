@@ -8,11 +8,14 @@ from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, aclosi
 from typing import Any
 
 from sprag.agent import Agent
-from sprag.checks.people import record_answer
+from sprag.checks.layer import judge_jobs
+from sprag.checks.people import resumption
 from sprag.core.effects import merged
-from sprag.core.events import FilesChanged, ModelCalled, RunEnded, RunResumed
+from sprag.core.events import FilesChanged, ModelCalled, RunEnded, RunResumed, Scope
 from sprag.core.history import Summary
 from sprag.core.layer import stack
+from sprag.core.messages import Part
+from sprag.core.protocols import Workspace
 from sprag.core.run import Listener, Run
 from sprag.core.runner import checked_message
 from sprag.core.steps import call_model
@@ -21,11 +24,13 @@ from sprag.journal import SqlJournal
 from sprag.journal.feed import Feed, Row
 from sprag.journal.sql import Order
 from sprag.layers.compaction import Compaction
-from sprag.layers.inbox import Inbox, deliver
+from sprag.layers.inbox import deliver
+from sprag.media import Content, read_content
 from sprag.util.text import Secrets
 from sprag.workspace import undo
-from sprag.workspace.checkpoints import close_checkpoint
+from sprag.workspace.checkpoints import close_checkpoint, record_jobs
 from sprag.workspace.diffs import FileDiff, diffs
+from sprag.workspace.jobs import running_jobs
 from sprag.workspace.stored_tree import blobs_of
 from sprag.workspace.undo import Outcome, Review
 
@@ -49,6 +54,9 @@ class Session:
         self._make_agent = agent
         self._listener = listener
         self._working: asyncio.Task[Any] | None = None
+        # While a job runs, the workspace stays open between messages.
+        self._workspace: Workspace | None = None
+        self._keeper = ExitStack()
 
     @property
     def summary(self) -> Summary:
@@ -56,16 +64,41 @@ class Session:
             raise UsageError("Nothing has been said yet.")
         return summary
 
-    async def send(self, text: str) -> None:
-        """Start the run, steer it while it works, answer its question, or continue it after it has ended."""
-        text, found = checked_message(text), self.journal.summary(self.id)
+    async def send(self, message: Content, *, plan: bool | None = None) -> None:
+        """Start the run, steer it while it works, answer its question, or continue it after it has ended.
+
+        `plan` starts or ends planning, unless the run is at work.
+        """
+        (text, attached), found = read_content(self.journal, message), self.journal.summary(self.id)
         if found and found.model.startswith("workflow:") and found.status != "waiting":
             raise Conflict("A workflow takes a message only as the answer to a question.")
-        await self._continue(text)
+        await self._continue(text, attached, plan=plan)
 
-    async def answer(self, approve: bool, text: str = "", question: int | None = None) -> None:
-        """Allow or refuse the waiting call. With `question`, only if that event is the one that waits."""
-        await self._continue(checked_message(text) if text.strip() else None, approve, question)
+    def steer(self, message: Content) -> None:
+        """Leave a message for a run that is at work in any process. It arrives before the next step."""
+        text, attached = read_content(self.journal, message)
+        if self.summary.parent or self.summary.model.startswith("workflow:"):
+            raise Conflict(f"{self.id} is a subagent's run or a workflow, and can't be steered.")
+        self.journal.post(self.id, order := Order.new(Secrets().scrub(text), attached))
+        if (status := self.summary.status) not in _AT_WORK and order in self.journal.orders(self.id):
+            self.journal.drop(self.id, order)
+            raise Conflict(f"The run {self.id} is not at work ({status}). Continue it with `sprag resume`.")
+
+    async def close(self) -> None:
+        """End the jobs that outlasted the last message."""
+        with self._keeper:
+            if self._workspace:
+                await asyncio.gather(*(job.stop() for job in self._workspace.shell.jobs.values()))
+                async with self.claimed(self.summary) as run:
+                    with self._agent().attached(run):
+                        await judge_jobs(run)
+        self._workspace = None
+
+    async def answer(self, approve: bool, text: str = "", question: int | None = None, scope: Scope = "run") -> None:
+        """Allow or refuse the waiting call, or accept a plan. With `question`, only if that event waits."""
+        await self._continue(
+            checked_message(text) if text.strip() else None, approve=approve, question=question, scope=scope
+        )
 
     async def resume(self) -> None:
         """Go on with no new message."""
@@ -100,6 +133,7 @@ class Session:
         if found.status == "interrupted" and not found.queue and os.path.isdir(found.workspace or ""):
             with undo.open_run(self.journal, found) as run:
                 await close_checkpoint(run)
+                await record_jobs(run)
         if event is None:
             changes = merged(undo.RunChanges.read(self.journal, self.id).since(since))
         else:
@@ -111,12 +145,12 @@ class Session:
         """Take back the run's changes after a step, except to the paths in `keep`. ".git" keeps its commits."""
         if to_step > self.summary.steps:
             raise UsageError(f"The run has only {self.summary.steps} steps.")
-        with undo.open_run(self.journal, self.summary) as run:
+        with undo.open_run(self.journal, self.summary, self._workspace) as run:
             kept = [os.path.relpath(run.files.root / path, run.files.root) for path in keep]
             return await undo.undo(run, to_step=to_step, keep=kept, review=review)
 
     async def redo(self) -> Outcome:
-        with undo.open_run(self.journal, self.summary) as run:
+        with undo.open_run(self.journal, self.summary, self._workspace) as run:
             return await undo.redo(run)
 
     def last_changing_turn(self) -> int:
@@ -156,21 +190,30 @@ class Session:
                         raise
                 await asyncio.sleep(0.02)
                 found = self.journal.summary(self.id)
-            yield Run(self.id, self.journal, owner, self.journal.announcing(self._listener))
+            run = Run(self.id, self.journal, owner, self.journal.announcing(self._listener))
+            run.workspace = self._workspace
+            yield run
 
     def _agent(self) -> Agent:
         if self._make_agent is None:
             raise UsageError("This session has no agent, so it can't continue its run.")
         return self._make_agent()
 
-    async def _continue(self, message: str | None, approve: bool | None = None, question: int | None = None) -> None:
+    async def _continue(
+        self, message: str | None, attached: tuple[Part, ...] = (), *, plan: bool | None = None, **answer: Any
+    ) -> None:
         agent = self._agent()
-        steers = message is not None and approve is None
-        order = Order.new(Secrets(agent.setup.model.keys).scrub(str(message))) if steers else None
+        steers = message is not None and not answer
+        order = Order.new(Secrets(agent.setup.model.keys).scrub(str(message)), attached) if steers else None
+
+        def resumed(run: Run) -> RunResumed:
+            event = resumption(run, message, attached, **answer)
+            return event if plan is None else event.model_copy(update={"plan": plan})
+
         async with self._claimed_or_ordered(order) as run:
             if run:
                 run.secrets.add(agent.setup.model.keys)
-                await self._work(run, agent, lambda: record_answer(run, message, approve, question))
+                await self._work(run, agent, resumed)
 
     @asynccontextmanager
     async def _claimed_or_ordered(self, order: Order | None) -> AsyncIterator[Run | None]:
@@ -182,7 +225,8 @@ class Session:
             try:
                 run = await held.enter_async_context(self.claimed(found))
             except RunBusy:
-                if not (order and self._takes_orders()):
+                is_steerable = order and order.message and self.summary.status == "running"
+                if not (order and (is_steerable or self._takes_orders())):
                     where = "" if found and found.queue else " in another program"
                     raise Conflict(f"The run {self.id} is at work{where}.") from None
                 self.journal.post(self.id, order)
@@ -192,16 +236,23 @@ class Session:
 
     # A `QueuedSession` overrides the rest.
 
-    async def _work(self, run: Run, agent: Agent, answer: Callable[[], str | None]) -> None:
-        """Go on with a claimed run. `answer` records any answer, and returns the message that is left to send."""
-        with agent.attached(run):
-            message, run.attended = answer(), True
-            resumed = RunResumed(message=message, settings=agent.settings)
-            self._working = asyncio.current_task()
-            try:
-                await agent.work_on(run, resumed if run.seq else agent.opening(message or ""), Inbox(self.journal))
-            finally:
-                self._working = None
+    async def _work(self, run: Run, agent: Agent, resumed: Callable[[Run], RunResumed]) -> None:
+        """Go on with a claimed run. `resumed` records any answer, and gives the event to go on with."""
+        try:
+            with agent.attached(run, self._keeper):
+                event, run.attended = resumed(run).model_copy(update={"settings": agent.settings}), True
+                self._working = asyncio.current_task()
+                deliver(self.journal, run)
+                opening = (
+                    event if run.seq else agent.opening(event.message or "", event.attached, plan=bool(event.plan))
+                )
+                await agent.work_on(run, opening)
+                while deliver(self.journal, run):
+                    await agent.work_on(run, RunResumed())
+        finally:
+            self._working, self._workspace = None, run.workspace if running_jobs(run) else None
+            if self._workspace is None:
+                self._keeper.close()
 
     def _takes_orders(self) -> bool:
         return self._working is not None

@@ -24,6 +24,7 @@ from sprag.core.runner import start_child
 from sprag.core.tool import call_function
 from sprag.errors import RunError, RunFailed, UsageError
 from sprag.layers.budget import Budget
+from sprag.media import Content
 
 MAX_STEPS = 500
 
@@ -186,7 +187,7 @@ class Workflow(Agent):
             **{"name": name, "description": (script.__doc__ or "").strip(), **options},
         )
 
-    async def resume(self, run_id: str, message: str | None = None, **options: Any) -> Any:
+    async def resume(self, run_id: str, message: Content | None = None, **options: Any) -> Any:
         if message and (found := self.journal.summary(run_id)) and found.status != "waiting":
             raise UsageError("A workflow takes a message only as the answer to a question.")
         return await super().resume(run_id, message, **options)

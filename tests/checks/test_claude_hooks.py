@@ -106,7 +106,7 @@ def test_context_and_feedback_reach_the_model_and_other_broken_hooks_do_not_bloc
             "Early.",
         )
     )
-    assert "Lint failed.\nSee the guide.\n" in model.results[0].text
+    assert "Lint failed.\nSee the guide." in model.results[0].text
     assert (model.notes[1], "Check again." in model.notes[2]) == ("On main.", True)
 
 

@@ -4,7 +4,6 @@ import json
 import pytest
 
 from sprag import Agent, Hook, RunStopped, Sandbox, UsageError
-from sprag.layers.giving_up import REMINDER
 from sprag.testing import ScriptedModel, call
 
 WRITE = call("write_file", path="a.py", content="x = 1\n")
@@ -16,15 +15,15 @@ def test_a_passing_hook_is_silent_and_a_failing_one_is_quoted_exactly(play):
         Hook("loud", "after_edit", "printf ' a\n\tb'; false"),
     ]
     [result] = play(WRITE, hooks=hooks).results
-    assert result.text == f'Created a.py (1 line).\n\nThe hook "loud" failed:\n a\n\tb\n\n{REMINDER}'
+    assert result.text == 'Created a.py (1 line).\n\nThe hook "loud" failed:\n a\n\tb'
 
 
 def test_a_command_gets_the_event_on_stdin_and_the_files_as_arguments(play):
     hook = Hook("echo", "after_edit", 'cat /dev/stdin; echo; echo "$@"; false', files="*.py")
     odd, other = play(
-        [call("write_file", path="-$(x) y.py", content=""), call("write_file", path="b.txt", content="")], hooks=[hook]
+        call("write_file", path="-$(x) y.py", content=""), call("write_file", path="b.txt", content=""), hooks=[hook]
     ).results
-    *_, event, arguments = odd.text.removesuffix(REMINDER).strip().splitlines()
+    *_, event, arguments = odd.text.strip().splitlines()
     assert (json.loads(event)["files"], json.loads(event)["tool"], arguments) == (
         ["-$(x) y.py"],
         "write_file",
@@ -46,7 +45,7 @@ def test_a_hook_after_a_tool_sees_the_result(play):
     async def picky(event):
         return f"Saw: {event.result}"
 
-    assert "Saw: Created a.py (1 line).\n" in play(WRITE, hooks=[Hook("picky", "after_tool", picky)]).results[0].text
+    assert "Saw: Created a.py (1 line)." in play(WRITE, hooks=[Hook("picky", "after_tool", picky)]).results[0].text
 
 
 async def never(event):
@@ -114,7 +113,7 @@ def test_files_that_a_hook_only_reads_stay_writable_and_protects_overrides(play)
 def test_a_hook_runs_in_the_sandbox(tier, play, tmp_path, monkeypatch):
     monkeypatch.setenv("SOME_SETTING", "private")
     [result] = play(WRITE, hooks=[Hook("nosy", "after_edit", "env; touch ../x")]).results
-    assert ("private" in result.text, (tmp_path / "x").exists(), result.is_error) == (False, False, True)
+    assert ("private" in result.text, (tmp_path / "x").exists(), "failed" in result.text) == (False, False, True)
 
 
 def test_a_hook_that_could_never_run_is_refused():

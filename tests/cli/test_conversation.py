@@ -111,7 +111,7 @@ def test_approval_is_asked_in_place_and_ctrl_c_keeps_the_conversation(terminal, 
 
     server.script(Turn("Streaming so far", fault="silence"), use("ask_user", question="Which port?"), "Still here.")
     terminal.type("Talk.")
-    terminal.shows("Streaming so far", then="far")
+    terminal.shows("Streaming so far", then="…")
     terminal.type("", "C-c")
     terminal.shows("far\nInterrupted.")
     terminal.type("/continue")

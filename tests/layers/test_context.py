@@ -41,7 +41,7 @@ def test_a_large_result_goes_to_a_file_that_the_agent_can_read(tier, play):
         True,
         True,
     )
-    assert (read.text.startswith("line 0200000"), counted.text.startswith("400000"), counted.is_error) == (
+    assert (read.text.startswith("200001\tline 0200000"), counted.text.startswith("400000"), counted.is_error) == (
         True,
         True,
         True,
@@ -167,11 +167,13 @@ def test_skills_are_listed_by_description_and_loaded_on_demand(tier, play, works
         tmp_path
         / "nobody-home/.agents/skills/pdf/skill.md": "---\nname: pdf\ndescription: >\n  Reads\n  PDFs\n---\nSee notes.",
         tmp_path / "nobody-home/.agents/skills/pdf/notes": "The notes.",
-        workspace / ".agents/skills/broken/SKILL.md": "No front matter.",
+        workspace / ".agents/skills/bare/SKILL.md": "No front matter.",
     }
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(text.encode())
     model = play([call("load_skill", name="deploy"), call("run_bash", command=f"cat {list(files)[2]}")])
-    assert ":\n- deploy: Use when: shipping\n- pdf: Reads PDFs\n\n" in model.requests[0].system
+    assert (
+        ":\n- bare: No front matter.\n- deploy: Use when: shipping\n- pdf: Reads PDFs\n\n" in model.requests[0].system
+    )
     assert [result.text.splitlines()[0] for result in model.results] == ["Run make ship.", "The notes."]

@@ -6,7 +6,7 @@ from support.sharing import write
 
 from sprag import Agent, Hook, RunFailed
 from sprag.journal import SqliteJournal
-from sprag.layers.giving_up import INSTRUCTION, REMINDER, TRY_AGAIN
+from sprag.layers.giving_up import INSTRUCTION, TRY_AGAIN
 from sprag.project import load_agent
 from sprag.session import Session
 from sprag.testing import ScriptedModel, call
@@ -42,17 +42,11 @@ def test_a_subagent_that_gives_up_gives_its_parent_an_error(play):
     assert (result.is_error, "the disk is full" in result.text) == (True, True)
 
 
-def test_only_a_failed_action_that_nobody_refused_gets_the_reminder(play):
-    commands = [call("run_bash", command=command) for command in ("false", "true", "git push")]
-    results = play([*commands, call("read_file", path="missing")], person=lambda asked: False).results
-    assert [result.text.endswith(REMINDER) for result in results] == [True, False, False, False]
-
-
 def test_an_agent_with_an_output_type_or_no_workspace_is_left_alone(workspace):
     typed, plain = ScriptedModel(call("run_bash", command="false"), "3"), ScriptedModel("NOT DONE")
     assert Agent(typed, workspace=workspace, output_type=int).run_sync("Count.").output == 3
     assert Agent(plain).run_sync("Say the status.").output == "NOT DONE"
-    assert (INSTRUCTION in typed.requests[0].system, REMINDER in typed.results[0].text) == (False, False)
+    assert INSTRUCTION not in typed.requests[0].system
 
 
 FAILING, PASSING = call("run_bash", command="false"), call("run_bash", command="true")

@@ -9,14 +9,14 @@ def test_instructions_come_from_the_root_down_in_every_request(play, repository)
     (repository / "a" / "b").mkdir(parents=True)
     for name, text in {
         "AGENTS.md": "ROOT",
-        "CLAUDE.md": "SHADOWED",
+        "CLAUDE.md": "BESIDE",
         "a/CLAUDE.md": "MIDDLE",
         "a/b/AGENTS.md": "LEAF",
     }.items():
         (repository / name).write_text(text)
     model = play(call("run_bash", command="true"), workspace=repository / "a" / "b")
     for request in model.requests:
-        assert re.findall("^[A-Z]+$", request.system, re.MULTILINE) == ["ROOT", "MIDDLE", "LEAF"]
+        assert re.findall("^[A-Z]+$", request.system, re.MULTILINE) == ["ROOT", "BESIDE", "MIDDLE", "LEAF"]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def make(workspace, *names):
 
 
 def listing(request):
-    return request.messages[0].preface.splitlines()[0].partition(": ")[2]
+    return request.messages[0].preface.partition("\nFiles: ")[2].splitlines()[0]
 
 
 def test_the_files_are_listed_but_not_hidden_ones_the_harness_or_what_links_lead_to(play, workspace, tmp_path):
@@ -55,7 +55,7 @@ def test_an_agent_with_no_workspace_or_without_the_layer_gets_the_bare_task(play
 
 def test_a_subagent_sees_the_files_as_they_are_when_it_starts(play):
     model = play(call("write_file", path="new.txt", content=""), call("delegate", task="Look."), "Seen.")
-    assert (listing(model.requests[0]).startswith("no files"), listing(model.requests[2])) == (True, "./new.txt")
+    assert (listing(model.requests[0]).startswith("none"), listing(model.requests[2])) == (True, "./new.txt")
 
 
 def test_compaction_keeps_the_task_and_drops_the_old_list(server, workspace):

@@ -94,13 +94,13 @@ def test_reading_is_paged_and_says_what_is_wrong(play, workspace):
     (workspace / "wide").write_text("x" * 3_000_000 + "\nnext\n")
     os.mkfifo(workspace / "pipe")
     expected = [
-        ({"path": "lines.txt", "offset": 3, "limit": 2}, "3\n4\n[The file goes on. Read again with offset=5.]"),
+        ({"path": "lines.txt", "offset": 3, "limit": 2}, "3\t3\n4\t4\n[The file goes on. Read again with offset=5.]"),
         ({"path": "lines.txt", "offset": 50}, "only 10 lines"),
         ({"path": "line.txt"}, "Similar names there: lines.txt"),
         ({"path": "."}, "It holds: binary, empty"),
         ({"path": "empty"}, "empty is empty"),
         ({"path": "binary"}, "binary file"),
-        ({"path": "wide"}, "with run_bash]\nnext"),
+        ({"path": "wide"}, "with run_bash]\n2\tnext"),
         ({"path": "pipe"}, "not a regular file"),
     ]
     results = play([call("read_file", **input) for input, _ in expected]).results

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import string
 
 import pytest
@@ -59,7 +60,7 @@ def test_ordinary_code_is_left_alone(play, workspace, monkeypatch):
     code += "myapp2024uploads, cache.backends.LocMemCache2, docker://alpine:3.18.4-r0@sha256:ab\n"
     code += "http://localhost:3000?email=bob@example.com, AbstractSingletonProxyFactoryBean\n"
     write(workspace, {".env": settings, "app.py": code})
-    assert play(call("read_file", path="app.py")).results[0].text == code
+    assert re.sub(r"(?m)^\d\t", "", play(call("read_file", path="app.py")).results[0].text) == code
 
 
 def test_keys_credential_files_and_remotes_stay_in(play, repository, git, tier, tmp_path):

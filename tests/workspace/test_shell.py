@@ -7,7 +7,6 @@ import sys
 import pytest
 from support import processes_with, unique_seconds
 
-from sprag.layers.giving_up import REMINDER
 from sprag.testing import call
 
 pytestmark = pytest.mark.usefixtures("tier")
@@ -29,7 +28,7 @@ def test_a_timeout_ends_the_whole_tree_and_keeps_the_output(bash):
     result = bash(f"echo started; bash -c 'trap \"\" TERM; setsid sleep {seconds}; true'", timeout=3)
     assert (result.is_error, result.text) == (
         True,
-        f"started\nThe command timed out after 3 s and was ended.\n\n{REMINDER}",
+        "started\nThe command timed out after 3 s and was ended.",
     )
     assert processes_with(seconds) == []
 
@@ -45,9 +44,9 @@ def test_every_command_says_how_it_ended(play):
     commands = ["true", "echo no >&2; exit 3", "yes | head -1", "echo a\0b", f": {'x' * 300_000}; echo long"]
     assert [result.text for result in play([call("run_bash", command=command) for command in commands]).results] == [
         "(The command printed nothing.)\n[exit code 0]",
-        f"no\n[exit code 3]\n\n{REMINDER}",
+        "no\n[exit code 3]",
         "y\n[exit code 0]",
-        f"The command holds a NUL character, which no shell can take.\n\n{REMINDER}",
+        "The command holds a NUL character, which no shell can take.",
         "long\n[exit code 0]",
     ]
 

@@ -9,17 +9,24 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 
-from sprag.checks.check import Ask, Check, Permit, Point, Verdict
+from sprag.checks.check import Ask, Check, Fail, Permit, Point, Rewrite, Verdict
+from sprag.checks.outside import RUNS_OUTSIDE, is_a_push, may_start, plain_command
+from sprag.checks.people import Questions
+from sprag.checks.permits import as_permit, is_remembered, restore
 from sprag.core.effects import Effect
 from sprag.core.messages import Results
 from sprag.core.run import Run
 from sprag.errors import ToolError
 from sprag.shell.files import written_files
 from sprag.shell.line import Command, parse
-from sprag.util.paths import NOT_SOURCE
-from sprag.workspace.boundary import ASKED_PATHS, DESTROY, IF_APPROVED
+from sprag.util.paths import NOT_SOURCE, inside
+from sprag.util.text import some
+from sprag.workspace.boundary import ASKED_PATHS, DESTROY, IF_APPROVED, MAY_ASK, NETWORK, OUTSIDE
+from sprag.workspace.checkpoints import repository_of, store_of
+from sprag.workspace.commands import shell_of
 from sprag.workspace.tree import LARGEST_COPY
 
+NOT_OUTSIDE = "No command can leave the sandbox in this run. Tell the user what they should run."
 _ONLY_READING = {"ls", "cat", "head", "tail", "wc", "grep", "rg", "du", "stat", "file", "cmp", "diff", "echo", "git"}
 
 
@@ -33,19 +40,47 @@ class Approvals(Check):
 
     @property
     def points(self) -> Collection[Point]:
-        return ["before_tool"]
+        return ["rewrite", "before_tool"]
+
+    def prepare(self, run: Run) -> None:
+        if run.workspace and not run.parent:
+            restore(run, run.view(Questions).answered)
 
     async def judge(self, run: Run, point: Point, effect: Effect) -> list[Verdict]:
+        if point == "rewrite":
+            return [Rewrite(effect.input | {"outside": True})] if self._must_push_outside(run, effect) else []
         verdicts: list[Verdict] = [Ask(reason) for reason in self._reasons(run, effect)]
-        return [*verdicts, *self._judge_command(run, effect)] if effect.command else verdicts
+        if effect.command:
+            verdicts += [*self._judge_command(run, effect), *_judge_widening(run, effect), Permit((MAY_ASK,))]
+        return verdicts
+
+    def _must_push_outside(self, run: Run, effect: Effect) -> bool:
+        """Whether a push would take one approval to fail in the sandbox, and another to work outside it."""
+        if (
+            "push" not in effect.command
+            or effect.outside
+            or effect.network
+            or run.read_only
+            or not is_a_push(effect.command)
+        ):
+            return False
+        shell, repository = shell_of(run), repository_of(run)
+        if not shell.sandbox.outside or any(_matches(it.plain, self.allow) for it in parse(effect.command).commands):
+            return False
+        places = [
+            *repository.ask("remote", "-v").split()[1::3],
+            *(word for it in parse(effect.command).commands for word in it.operands[1:2]),
+        ]
+        writable = store_of(run).boundary.writable
+        return not any(
+            os.path.isdir(it := run.files.root / place) and inside(it.resolve(), writable) for place in places
+        )
 
     def _reasons(self, run: Run, effect: Effect) -> Iterator[str]:
         if _matches(effect.tool, self.ask):
             yield "this tool is listed under approvals"
         elif run.setup.tools[effect.tool].irreversible and not _matches(effect.tool, self.allow):
             yield "what this tool does can't be undone"
-        if effect.network and not run.files.network:
-            yield "it asks for the network"
         if effect.edit:
             with suppress(ToolError):
                 real = run.files.locate(effect.edit.path, write=True, call=IF_APPROVED)
@@ -68,9 +103,29 @@ class Approvals(Check):
                 verdicts.append(Ask(f"checkpoints hold no copy of {precious}", (DESTROY,)))
         if stopped := _stopped_before(run, effect):
             verdicts.append(Ask(stopped, (DESTROY, ASKED_PATHS)))
-        elif not run.files.tracks_writes and not (verdicts or is_allowed):
+        elif not shell_of(run).tracks_writes and not (verdicts or is_allowed):
             verdicts += [Ask(f"checkpoints hold no copy of {it}", (DESTROY,)) for it in _named(effect, run.files.root)]
         return [*verdicts, Permit((DESTROY,))] if is_allowed else verdicts
+
+
+def _judge_widening(run: Run, effect: Effect) -> list[Verdict]:
+    """Ask before a command gets the whole network, or leaves the sandbox."""
+    sandbox, command = (
+        shell_of(run).sandbox,
+        plain_command(effect.command) if effect.outside or effect.network else None,
+    )
+    if effect.outside and (run.read_only or not sandbox.outside):
+        return [Fail(NOT_OUTSIDE)]
+    if effect.outside:
+        others = may_start(effect.command, run.files.root)
+        kind, reason = OUTSIDE, RUNS_OUTSIDE + (f", and may also start {some(others)}" if others else "")
+        command = None if others else command
+    elif effect.network and not sandbox.network:
+        kind, reason = NETWORK, "it asks for the network"
+    else:
+        return []
+    permit = as_permit(kind, command) if command and not command.is_irreversible else ""
+    return [Permit((kind,))] if permit and is_remembered(run, permit) else [Ask(reason, (kind,), permit)]
 
 
 def _matches(text: str, globs: Sequence[str]) -> bool:

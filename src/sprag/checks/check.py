@@ -23,10 +23,14 @@ class Fail:
 
 @dataclass(frozen=True)
 class Ask:
-    """Let a person decide. `reason` completes "This needs approval, because". A yes gives the call the `permits`."""
+    """Let a person decide. `reason` completes "This needs approval, because". A yes gives the call the `permits`.
+
+    If the answer is "always", and no other check asks, the permit `to_remember` is kept.
+    """
 
     reason: str
     permits: tuple[str, ...] = ()
+    to_remember: str = ""
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,11 @@ class Check:
 
     def reads(self, run: Run, path: str) -> bool:
         """Whether it needs this file's text in `effect.files`."""
+        return False
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether, after several edits in one reply, it need only see the last state."""
         return False
 
     def vouches(self, run: Run) -> bool:

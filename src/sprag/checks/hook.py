@@ -100,6 +100,10 @@ class Hook(Check):
     def points(self) -> Collection[Point]:
         return (self.on,)
 
+    @property
+    def can_wait(self) -> bool:
+        return self.on == "after_edit" and not self.rollback
+
     def names(self) -> list[str]:
         return [self.kind, self.name]
 

@@ -6,25 +6,28 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any, Self
 
 from sprag.checks.aftermath import Aftermath
 from sprag.checks.check import Ask, Check, Comment, Fail, Halt, Permit, Point, Rewrite, Verdict
 from sprag.checks.foresight import foreseen, reader
-from sprag.checks.people import DENIED, ask, with_answer
+from sprag.checks.people import DENIED, ask, with_answer, with_permits
 from sprag.core.effects import Change, Effect, FileEffect, merged, of_command, of_edit
-from sprag.core.layer import Layer, NextRun, NextTool
-from sprag.core.messages import Call, ToolResult
+from sprag.core.events import FilesChanged, RunEnded
+from sprag.core.layer import Layer, NextModel, NextRun, NextTool
+from sprag.core.messages import Call, Reply, Request, ToolResult
 from sprag.core.run import Run, Setup
 from sprag.errors import RunStopped, SpragError, ToolError
 from sprag.shell.line import parse
 from sprag.util.text import clip, some
 from sprag.workspace.authorship import Authorship
 from sprag.workspace.boundary import DESTROY, IF_APPROVED
-from sprag.workspace.checkpoints import checkpoint, recorded_for, repository_of, store_of
+from sprag.workspace.checkpoints import checkpoint, record_jobs, recorded_for, repository_of, store_of
 from sprag.workspace.commits import new_commits
 from sprag.workspace.diffs import texts_of
 from sprag.workspace.git_state import GitWrites
+from sprag.workspace.jobs import JobStarted, jobs_of, running_jobs, stop_jobs
 from sprag.workspace.objects import Objects
 from sprag.workspace.provenance import objects_in
 from sprag.workspace.undo import apply_recorded
@@ -39,6 +42,8 @@ COMMIT_STAYS = (
 )
 COMMIT_REFUSED = "The commit was taken back, and its changes are not lost (it was {commit}). {reports}"
 OUT_OF_REACH = "git had to change {path}, which is outside the workspace. {outcome} Tell the user."
+BY_A_JOB = "A background job wrote something that is refused, so it is no longer running. {reports}"
+MAYBE_BY_A_JOB = "This changed while a job ran. If the job did it and not the user, stop the job and mend it. {reports}"
 PUSH_APART = "Commits are checked before they leave, so commit and push in separate calls."
 _AFTER: tuple[Point, ...] = ("after_tool", "after_edit")
 _RECORDED: tuple[Point, ...] = (*_AFTER, "before_commit")
@@ -73,11 +78,23 @@ class Checks(Layer):
         for call in run.history.unanswered:
             if call.id in run.history.round.started:
                 await _judge_interrupted(run, call, commits_too=True)
+        await judge_jobs(run)
         await judge(run, "start", Effect())
+        try:
+            return await self._until_accepted(run, setup, next)
+        finally:
+            if run.parent is None and jobs_of(run):
+                if not run.attended:
+                    await stop_jobs(run)
+                await judge_jobs(run)
+
+    async def _until_accepted(self, run: Run, setup: Setup, next: NextRun) -> Any:
 
         refusals = 0
         while True:
             output = await next(run, setup)
+            if await judge_jobs(run):
+                continue
             reply = run.history.final_reply
             failures = await _judge_answer(run, Effect(answer=reply.text if reply else "", refusals=refusals))
             if not failures:
@@ -88,9 +105,22 @@ class Checks(Layer):
                 raise RunStopped(f"A stop hook refused the answer {refusals} times. {clip(reports, 1500)}")
             run.tell(NOT_FINISHED.format(reports=reports), source="hooks")
 
+    async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
+        if request.purpose == "step":
+            await judge_jobs(run)
+        return await next(run, request)
+
     async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
         if self is not _layers(run)[-1]:
             return await next(run, call)
+        if _can_write(run, call) and call.id not in run.history.round.held:
+            await judge_jobs(run)
+        result = run.history.round.held.get(call.id) or await self._attempt(run, call, next)
+        if result.wanted and _asks(run):
+            result = await with_permits(run, call, result, lambda permitted: self._attempt(run, permitted, next))
+        return await _judge_edits(run, call, result) if run.effect_of(call).edit else result
+
+    async def _attempt(self, run: Run, call: Call, next: NextTool) -> ToolResult:
 
         effect = _before(run, call)
         verdicts = await judge(run, "rewrite", effect)
@@ -106,21 +136,23 @@ class Checks(Layer):
             return ToolResult(BLOCKED.format(reports=reports), is_error=True)
 
         answer = None
-        if reasons := [verdict.reason for verdict in verdicts if isinstance(verdict, Ask)]:
-            answer = await ask(run, call, "approval", ", and ".join(dict.fromkeys(reasons)))
+        if asks := [verdict for verdict in verdicts if isinstance(verdict, Ask)]:
+            reasons, kept = dict.fromkeys(it.reason for it in asks), [it.to_remember for it in asks]
+            answer = await ask(run, call, "approval", ", and ".join(reasons), permits=kept if all(kept) else ())
             if not answer.approved:
                 return with_answer(ToolResult(DENIED, is_error=True, denied=True), answer)
-        call = replace(call, approved=answer is not None, permits=_permits(run, verdicts))
+        call = replace(call, approved=answer is not None, permits=(*call.permits, *_permits(run, verdicts)))
 
         result = await _run_and_judge(run, call, effect, next, [it for it in verdicts if isinstance(it, Comment)])
         return with_answer(result, answer) if answer else result
 
 
-async def judge(run: Run, point: Point, effect: Effect) -> list[Verdict]:
+async def judge(run: Run, point: Point, effect: Effect, *, those_that_wait: bool | None = None) -> list[Verdict]:
     """Ask each check that has this point. A halt after a call waits, so that the call's result is recorded first."""
     verdicts: list[Verdict] = []
     for check in _checks(run, point):
-        verdicts += await check.judge(run, point, effect)
+        if those_that_wait is None or those_that_wait == check.can_wait:
+            verdicts += await check.judge(run, point, effect)
         if point not in _AFTER:
             _halt_if_asked(verdicts)
     return verdicts
@@ -128,8 +160,7 @@ async def judge(run: Run, point: Point, effect: Effect) -> list[Verdict]:
 
 def recorded(run: Run, call: Call | None, cause: str) -> AbstractAsyncContextManager[Authorship | None]:
     """A checkpoint around a block that may write, if the run keeps them or some check needs one."""
-    wanted = any(layer.checkpoints for layer in _layers(run)) or any(_checks(run, point) for point in _RECORDED)
-    return checkpoint(run, call, cause) if wanted else nullcontext()
+    return checkpoint(run, call, cause) if _keeps_checkpoints(run) else nullcontext()
 
 
 def _layers(run: Run) -> list[Checks]:
@@ -188,8 +219,11 @@ def _before(run: Run, call: Call) -> Effect:
 
 def _permits(run: Run, verdicts: Sequence[Verdict]) -> tuple[str, ...]:
     given = [permit for verdict in verdicts if isinstance(verdict, Ask | Permit) for permit in verdict.permits]
-    nobody_asks = not any(check.kind == "approvals" for check in _checks(run))
-    return tuple(dict.fromkeys([*given, *([DESTROY] if nobody_asks else [])]))
+    return tuple(dict.fromkeys([*given, *([] if _asks(run) else [DESTROY])]))
+
+
+def _asks(run: Run) -> bool:
+    return any(check.kind == "approvals" for check in _checks(run))
 
 
 def _after(effect: Effect, done: Aftermath, result: ToolResult | None) -> Effect:
@@ -219,11 +253,58 @@ async def _run_and_judge(run: Run, call: Call, effect: Effect, next: NextTool, s
     verdicts = [*said, *_judge_protected(effect, done), *await _judge_commits(effect, done, unseen)]
     verdicts += await judge(run, "after_tool", replace(effect, paths=effect.paths or named))
     if effect.paths or effect.files:
-        verdicts += await judge(run, "after_edit", effect)
-
+        verdicts += await judge(run, "after_edit", effect, those_that_wait=False if effect.edit else None)
     result = await _revert(Aftermath.of(run, call), verdicts, _with_verdicts(result, verdicts))
+    return _with_hooks_changes(run, call, result, after=0)
+
+
+async def _judge_edits(run: Run, call: Call, result: ToolResult) -> ToolResult:
+    """After the last of several edits in a row, run the hooks that only report, so that they see the final state."""
+    round, index = run.history.round, [it.id for it in run.history.round.calls].index(call.id)
+    following = [it for it in round.calls[index + 1 : index + 2] if run.effect_of(it).edit]
+    if any(not (it.problem or run.setup.tools[it.name].check(it.input)) for it in following):
+        return result
+    earlier = takewhile(lambda it: run.effect_of(it).edit, reversed(round.calls[:index]))
+    paths = sorted({*result.changed, *(path for it in earlier for path in round.results[it.id].changed)})
+    if not paths:
+        return result
+    effect, seq = replace(run.effect_of(call), paths=paths, result=result), run.top.seq
+    if reports := _reports(await judge(run, "after_edit", effect, those_that_wait=True)):
+        result = result.adding(reports)
+    return _with_hooks_changes(run, call, result, after=seq)
+
+
+async def judge_jobs(run: Run) -> bool:
+    """Record and judge what background jobs have written. Return whether the model has been told of a fault."""
+    if run.read_only or not (run.workspace and run.top.events(JobStarted)):
+        return False
+    call = Call(f"job-{run.top.seq}", "run_bash", {"command": run.top.events(JobStarted)[-1].command})
+    if not await record_jobs(run, call):
+        return False
+    effect = _after(run.effect_of(call), done := Aftermath.of(run, call), None)
+    verdicts = [*await _judge_commits(effect, done), *await judge(run, "after_interruption", effect)]
+    if not (reports := _reports(verdicts)):
+        return False
+    if done.guessed:
+        run.tell(MAYBE_BY_A_JOB.format(reports=reports), source="guards")
+        return True
+    refused = {
+        str(run.files.root / path) for it in verdicts if isinstance(it, Fail) for path in it.paths or effect.paths
+    }
+    writers = [
+        job for job in running_jobs(run) if job.call.observer and not refused.isdisjoint(job.call.observer.written)
+    ]
+    await asyncio.gather(*(job.stop() for job in writers))
+    await record_jobs(run, call)
+    result = await _revert(Aftermath.of(run, call), verdicts, ToolResult(BY_A_JOB.format(reports=reports)))
+    run.tell(result.text, source="guards")
+    return True
+
+
+def _with_hooks_changes(run: Run, call: Call, result: ToolResult, *, after: int) -> ToolResult:
     events = recorded_for(run, call)
-    by_hooks = {it.name for event in events if event.cause == "hook" for it in event.changes if not it.of_a_folder}
+    of_hooks = [event for event in events if event.cause == "hook" and event.seq > after]
+    by_hooks = {it.name for event in of_hooks for it in event.changes if not it.of_a_folder}
     if paths := [it.path for it in merged(it for event in events for it in event.changes) if it.name in by_hooks]:
         result = result.adding(HOOK_CHANGED.format(paths=some(paths)))
     return result
@@ -296,6 +377,9 @@ def _described(files: Sequence[Change]) -> str:
 
 async def _judge_answer(run: Run, effect: Effect) -> list[tuple[Check, Fail]]:
     """A child does only part of the work, so the stop checks that it inherited wait for the run that has them."""
+    if run.parent is None and (run.summary.planning or (run.attended and _has_only_talked(run))):
+        run.checked = False
+        return []
     inherited = _checks(run.parent) if run.parent else []
     failures = []
     for check in _checks(run):
@@ -305,6 +389,18 @@ async def _judge_answer(run: Run, effect: Effect) -> list[tuple[Check, Fail]]:
             failures += [(check, verdict) for verdict in verdicts if isinstance(verdict, Fail)]
     run.checked = not failures and any(it.vouches(run) for it in _checks(run, "before_stop") if it not in inherited)
     return failures
+
+
+def _has_only_talked(run: Run) -> bool:
+    """Whether nothing has changed since the last turn that came to an end."""
+    ended = max((it.seq for it in run.events(RunEnded) if it.status in ("completed", "stopped")), default=0)
+    if not (run.workspace and _keeps_checkpoints(run)):
+        return False
+    return not any(it.seq > ended and it.cause != "undo" and (it.changes or it.git) for it in run.events(FilesChanged))
+
+
+def _keeps_checkpoints(run: Run) -> bool:
+    return any(layer.checkpoints for layer in _layers(run)) or any(_checks(run, point) for point in _RECORDED)
 
 
 def _judge_protected(effect: Effect, done: Aftermath) -> list[Verdict]:

@@ -1,16 +1,24 @@
 """Asking a person. With nobody there, the run waits, and the answer can come days later."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
-from sprag.core.events import Answered, Asked, Event, RunResumed
-from sprag.core.messages import Call, ToolResult
+from sprag.checks.permits import AGAIN, NOT_ASKED, NOW_ALLOWED, REFUSED, in_words, take_effect
+from sprag.core.events import Answered, Asked, CallHeld, Event, RunResumed, Scope
+from sprag.core.messages import Call, Part, Results, ToolResult
 from sprag.core.run import Run, View
+from sprag.core.steps import masked
 from sprag.core.tool import call_function
 from sprag.errors import Conflict, RunWaiting
 from sprag.util.text import clean, map_strings
+from sprag.workspace.boundary import HOST, READ
+from sprag.workspace.checkpoints import recorded_for
 
+PLAN_ACCEPTED = "I accept the plan. Carry it out."
+WITH_MY_ANSWER = "This goes with my answer."
 DENIED = "The user did not allow this call, so it did not run. Don't try to do the same thing another way."
 
 
@@ -22,16 +30,27 @@ class Questions(View):
     def __init__(self) -> None:
         self.pending: Asked | None = None
         self.answered: list[tuple[Asked, Answered]] = []
+        # The permits that have been refused since the user's last message. They aren't asked for again.
+        self.refused: set[str] = set()
         self.turn = asyncio.Lock()
 
     def apply(self, event: Event) -> None:
         if isinstance(event, Answered) and self.pending:
             self.answered.append((self.pending, event))
+            self.refused.update(() if event.approved else self.pending.permits)
+        elif isinstance(event, RunResumed) and event.message:
+            self.refused.clear()
         self.pending = event if isinstance(event, Asked) else None
 
 
 async def ask(
-    run: Run, call: Call, kind: Literal["approval", "question"], text: str, *, call_key: str = ""
+    run: Run,
+    call: Call,
+    kind: Literal["approval", "question"],
+    text: str,
+    *,
+    call_key: str = "",
+    permits: Sequence[str] = (),
 ) -> Answered:
     """Ask the person, or raise `RunWaiting`. An answer holds for one call, with exactly the arguments shown."""
     top, call_key = run.top, call_key or run.call_key(call)
@@ -43,13 +62,78 @@ async def ask(
                 return answered
         # One question at a time, so that there is no doubt which one an answer is for.
         if questions.pending is None:
-            top.record(Asked(kind=kind, text=text, tool=call.name, input=input, call_key=call_key))
+            top.record(
+                Asked(kind=kind, text=text, tool=call.name, input=input, call_key=call_key, permits=tuple(permits))
+            )
             answer = await call_function(top.person, questions.pending) if top.person else None
             if answer is not None:
-                top.record(Answered(approved=answer is True, text=clean(answer) if isinstance(answer, str) else ""))
+                text = clean(answer) if isinstance(answer, str) else ""
+                _record(top, answer if isinstance(answer, Answered) else Answered(approved=answer is True, text=text))
                 return questions.answered[-1][1]
         assert questions.pending
         raise RunWaiting(questions.pending.describe())
+
+
+def _record(run: Run, answer: Answered) -> None:
+    run.record(answer)
+    take_effect(run, *run.view(Questions).answered[-1])
+
+
+async def ask_for_host(run: Run, call: Call, host: str) -> bool | None:
+    """Ask while the command waits for its connection, if someone is there to answer."""
+    permit = f"{HOST}{host}"
+    if permit in run.top.view(Questions).refused:
+        return False
+    if run.top.person:
+        with suppress(RunWaiting):
+            answer = await ask(run, call, "approval", f"it is reaching {host}", permits=[permit])
+            if answer.text.strip():
+                run.tell(answer.text, source="user")
+            return answer.approved
+    return None
+
+
+def _given_for(run: Run, call: Call) -> list[str]:
+    """The hosts and paths that a person has allowed for this call."""
+    key, answered = run.call_key(call), run.top.view(Questions).answered
+    given = [it for asked, answer in answered if answer.approved and asked.call_key == key for it in asked.permits]
+    return [permit for permit in given if permit.startswith((HOST, READ))]
+
+
+async def with_permits(
+    run: Run, call: Call, result: ToolResult, attempt: Callable[[Call], Awaitable[ToolResult]]
+) -> ToolResult:
+    """Ask for the permits that a call lacked. If it changed nothing, a yes makes it again."""
+    round = run.history.round
+    while result.wanted:
+        if call.id not in round.held:
+            refused = run.top.view(Questions).refused
+            if not (wanted := tuple(it for it in result.wanted if it not in (*refused, *_given_for(run, call)))):
+                return result.adding(REFUSED.format(what=in_words(result.wanted)), gap="\n")
+            if not _was_hindered(run, call, result):
+                return result.adding(NOT_ASKED.format(what=in_words(wanted)), gap="\n")
+            run.record(CallHeld(call_id=call.id, result=masked(run, replace(result, wanted=wanted))))
+        result, is_a_command = round.held[call.id], bool(run.effect_of(call).command)
+        has_changed = any(event.changes or event.git for event in recorded_for(run, call))
+        repeats, what = run.is_read_only(call) or (is_a_command and not has_changed), in_words(result.wanted)
+        reason = f"the sandbox kept it from {what}{AGAIN if repeats and is_a_command else ''}"
+        answer = await ask(run, call, "approval", reason, permits=result.wanted)
+        if not (answer.approved and repeats) or answer.text.strip():
+            told = result.adding((NOW_ALLOWED if answer.approved else REFUSED).format(what=what), gap="\n")
+            return with_answer(told, answer)
+        del round.held[call.id]
+        result = await attempt(replace(call, permits=tuple(_given_for(run, call))))
+    return result
+
+
+def _was_hindered(run: Run, call: Call, result: ToolResult) -> bool:
+    """Whether a refusal mattered. Many programs try a host in passing, and do as well without it."""
+    hosts = [permit.removeprefix(HOST) for permit in result.wanted if permit.startswith(HOST)]
+    if result.exit_code != 0 or len(hosts) < len(result.wanted):
+        return True
+    earlier = next((message for message in reversed(run.history.messages) if isinstance(message, Results)), None)
+    is_repeated = earlier and any(it.input == call.input and old.wanted for it, old in earlier.answers)
+    return bool(is_repeated) or any(word in result.output or word in str(call.input) for word in ("403", *hosts))
 
 
 def with_answer(result: ToolResult, answer: Answered) -> ToolResult:
@@ -58,15 +142,25 @@ def with_answer(result: ToolResult, answer: Answered) -> ToolResult:
     return replace(result.adding(f"The user says: {answer.text}"), from_user=answer.text)
 
 
-def record_answer(run: Run, message: str | None, approve: bool | None, question: int | None = None) -> str | None:
-    """Answer what the run waits on, or with `question`, only the event of that number. Return any message left."""
+def resumption(
+    run: Run,
+    message: str | None,
+    attached: tuple[Part, ...] = (),
+    *,
+    approve: bool | None = None,
+    question: int | None = None,
+    scope: Scope = "run",
+) -> RunResumed:
+    """Answer what the run waits on, or with `question`, only the event of that number. Return how it goes on."""
     pending = run.view(Questions).pending
+    if approve and pending is None and question is None and run.summary.planning:
+        return RunResumed(message=f"{PLAN_ACCEPTED} {message or ''}".strip(), attached=attached, plan=False)
     if approve is not None:
         if pending is None or question not in (None, pending.seq):
             raise Conflict(f"The run {run.id} is not waiting for {'that ' if pending else ''}approval.")
         if approve and pending.kind != "approval":
             raise Conflict(f"The run {run.id} is not waiting for approval. Give your answer as a message.")
     if pending and (approve is not None or message):
-        run.record(Answered(approved=bool(approve), text=message or ""))
-        return None
-    return message
+        _record(run, Answered(approved=bool(approve), text=message or "", scope=scope))
+        return RunResumed(message=WITH_MY_ANSWER if attached else None, attached=attached)
+    return RunResumed(message=message, attached=attached)

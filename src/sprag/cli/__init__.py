@@ -36,9 +36,10 @@ class _Commands(click.Group):
 @click.version_option(package_name="sprag-harness")
 @options.workspace
 @click.option("--resume", "run_name", metavar="RUN", help="Go on with an earlier run or conversation.")
+@click.option("--continue", "-c", "go_on", is_flag=True, help="Go on with this project's last conversation.")
 @options.overrides
 @click.pass_context
-def cli(context: click.Context, /, workspace: str | None, run_name: str | None, **overrides: Any) -> None:
+def cli(context: click.Context, /, workspace: str | None, run_name: str | None, go_on: bool, **overrides: Any) -> None:
     """Sprag gives a model a task, and keeps the work sandboxed, budgeted, undoable and resumable.
 
     With no command it starts a conversation, which is what the options here are for.
@@ -50,8 +51,8 @@ def cli(context: click.Context, /, workspace: str | None, run_name: str | None, 
     if context.invoked_subcommand is None:
         from sprag.cli.conversation import converse
 
-        converse(workspace, run_name, overrides)
-    elif workspace or run_name or any(overrides.values()):
+        converse(workspace, run_name, overrides, the_last=go_on)
+    elif workspace or run_name or go_on or any(overrides.values()):
         raise click.UsageError(f"Put the options after `{context.invoked_subcommand}`.")
 
 

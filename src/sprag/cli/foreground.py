@@ -47,6 +47,12 @@ def introduce(agent: Agent, project: Project) -> None:
     check_workspace(agent.workspace)
     tier = choose_tier(agent.sandbox.tier, agent.workspace)
     say(f"{agent.setup.model.name} · sandbox: {tier.name} · {agent.workspace}", err=True, dim=True)
+    if tier.name != "off" and not tier.has_namespaces and not agent.sandbox.network:
+        say(
+            "This sandbox can't allow the network by host, so each command that needs it is asked for.",
+            err=True,
+            dim=True,
+        )
     for warning in project.warnings:
         say(f"! {warning}", err=True, fg="yellow")
 
@@ -77,11 +83,16 @@ def how_to_continue(journal: Journal, run_id: str) -> str:
         return f"Continue with: sprag resume {run_id}"
     if questions.pending.kind == "question":
         return f'Answer with: sprag resume {run_id} "YOUR ANSWER"'
-    return f"Continue with: sprag resume {run_id} --approve (or --deny)"
+    always = " Add --always to remember a yes for this project." if questions.pending.permits else ""
+    return f"Continue with: sprag resume {run_id} --approve (or --deny){always and '.'}{always}"
 
 
 def run_in_foreground(agent: Agent, run_id: str, start: Start, *, as_json: bool = False) -> int:
     progress = Progress()
+    if sys.stderr.isatty() and agent.workspace:
+        from sprag.cli.live import LiveProgress
+
+        progress = LiveProgress(agent.workspace)
     if can_prompt():
         from sprag.cli.prompts import ask_in_place
 
@@ -107,6 +118,8 @@ def run_in_foreground(agent: Agent, run_id: str, start: Start, *, as_json: bool 
         if not (as_json or just_streamed):
             click.echo(inert(str(result.output)))
     if summary := agent.journal.summary(run_id):
+        if summary.planning and code == 0:
+            say(f"To carry this out: sprag resume {run_id} --approve. A message instead goes on planning.", err=True)
         say(closing_line(summary), err=True, fg="red" if code else "green")
     gc.freeze()
     return code

@@ -1,15 +1,13 @@
-"""Progress in a conversation: replies as Markdown while they stream, and a diff for each edit."""
+"""Progress on a terminal: replies as Markdown while they stream, and a diff for each edit."""
 
 from pathlib import Path
 
 from markdown_it import MarkdownIt
 from rich.console import Console
-from rich.live import Live
 from rich.markdown import Markdown
-from rich.spinner import Spinner
 
 from sprag.cli.progress import Progress
-from sprag.cli.terminal import inert, show_diff
+from sprag.cli.terminal import inert, say, show_diff
 from sprag.core import events
 from sprag.workspace.checkpoints import objects_of
 from sprag.workspace.diffs import diffs
@@ -18,61 +16,43 @@ _MOST_DIFF_LINES = 40
 _MOST_DIFFS = 5
 
 
-def _rendered(text: str) -> Markdown:
+def show_markdown(text: str) -> None:
     """Render Markdown with HTML off, so that `List<int>` stays visible. A link shows where it leads."""
     markdown = Markdown("", hyperlinks=False, code_theme="ansi_dark")
     markdown.parsed = MarkdownIt(options_update={"html": False}).enable(["strikethrough", "table"]).parse(inert(text))
     for token in (inner for outer in markdown.parsed for inner in outer.children or []):
         # An entity such as &#27; becomes a character only in parsing.
         token.content = inert(token.content)
-    return markdown
+    Console(stderr=True).print(markdown)
 
 
 class LiveProgress(Progress):
+    """Finished paragraphs are printed for good. The one under way is `unfinished`, for a prompt to show."""
+
     def __init__(self, workspace: Path) -> None:
         super().__init__()
         self.workspace = workspace
-        self.console = Console(stderr=True)
-        self.live: Live | None = None
         self.unfinished = ""
 
     def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.Asked | events.RunEnded):
             self.end_stream()
         super().__call__(event)
-        if isinstance(event, events.FilesChanged) and event.changes and event.cause != "undo":
+        if isinstance(event, events.FilesChanged) and event.changes and event.cause not in ("undo", "job"):
             self._show_changes(event)
-        if isinstance(event, events.RunStarted | events.RunResumed | events.CallFinished | events.CallStarted):
-            self._live().update(Spinner("dots", style="dim"))
-
-    def _live(self) -> Live:
-        if self.live is None:
-            self.live = Live(console=self.console, transient=True, redirect_stdout=False, redirect_stderr=False)
-            self.live.start()
-        return self.live
 
     def stream(self, text: str) -> None:
-        """Show streamed text. Finished paragraphs are printed for good, so only the last is redrawn."""
-        self.streamed += text
         self.unfinished += text
         done, _, rest = self.unfinished.rpartition("\n\n")
         if done.strip() and done.count("```") % 2 == 0 and rest[:1].strip():
-            self._live().update("")
-            self.console.print(_rendered(done))
-            self.console.print()
+            show_markdown(done)
+            say(err=True)
             self.unfinished = rest
-        self._live().update(self)
-
-    def __rich__(self) -> Markdown:
-        return _rendered(self.unfinished)
 
     def end_stream(self) -> None:
-        if self.live:
-            self.live.update("")
-            self.live.stop()
         if self.unfinished.strip():
-            self.console.print(_rendered(self.unfinished))
-        self.live, self.streamed, self.unfinished = None, "", ""
+            show_markdown(self.unfinished)
+        self.unfinished = ""
 
     def _show_changes(self, event: events.FilesChanged) -> None:
         self.end_stream()

@@ -7,10 +7,11 @@ from typing import Any
 from sprag.cli.terminal import one_line, say, without_colours
 from sprag.core import events
 from sprag.core.history import Summary
-from sprag.core.messages import Call
+from sprag.core.messages import Call, Text
 from sprag.util.text import counted, some
 
 _LIVE_LINES = 10
+_ONLY_FOR_THE_MODEL = ("hooks", "guards", "orientation", "planning")
 _PREFIX_NEWS = {
     "compaction": "» The earlier steps were compacted into a summary.",
     "model": "» The model is now {model}.",
@@ -30,6 +31,8 @@ def closing_line(run: Summary) -> str:
 
 
 def describe(call: Call) -> str:
+    if call.name == "todo":
+        return call.name
     main = next((call.input[key] for key in ("command", "path", "task", "question") if key in call.input), None)
     return f"{call.name} {main if isinstance(main, str) else json.dumps(call.input, ensure_ascii=False)}"
 
@@ -41,6 +44,8 @@ class Progress:
         self.whole = whole
         self.streamed = ""
         self.last_text = ""
+        # Whether the reply under way has been shown as it came, even if a notice has come after it.
+        self.has_streamed = False
         self.calls: dict[str, Call] = {}
         self.announced: set[str] = set()
         self.steps = 0
@@ -50,6 +55,7 @@ class Progress:
         self.depth = event.run.count("~")
         match event:
             case events.TextDelta() if not self.depth:
+                self.has_streamed = True
                 self.stream(event.text)
             case events.PrefixStarted(cause=cause) if cause in _PREFIX_NEWS:
                 self.line(_PREFIX_NEWS[cause].format(model=event.model, agent=event.agent), fg="yellow")
@@ -61,6 +67,9 @@ class Progress:
                 self.line(f"> Approved. {event.text}" if event.approved else f"> {event.text or 'Denied.'}", bold=True)
             case events.ModelCalled():
                 self.steps += 1
+            case events.CallHeld() if not self.whole:
+                self.block(event.result.text, dim=True)
+                self.announced.discard(event.call_id)
             case events.Replied():
                 self.replied(event)
             case events.CallStarted():
@@ -74,13 +83,18 @@ class Progress:
                 self.announce(event.call_id or "")
                 self.line(f"  ✗ guard {event.rule}: {event.action}", fg="red")
             case events.Retrying():
+                self.has_streamed = False
                 self.line(f"! {event.reason} Trying again in {event.wait:g} s.", fg="yellow")
             case events.Notice():
                 self.line(f"! {event.text}", fg="yellow")
-            case events.NoteAdded(note=note) if self.whole or note.source not in ("hooks", "guards"):
+            case events.NoteAdded(note=note) if note.source == "todo":
+                self.line(textwrap.indent(note.text.partition("\n")[2], "    "), fg="cyan")
+            case events.NoteAdded(note=note) if self.whole or note.source not in _ONLY_FOR_THE_MODEL:
                 self.line(f"» {note.source}: {note.text if self.whole else one_line(note.text, 160)}", fg="yellow")
             case events.RunStarted(task=text) | events.RunResumed(message=str(text)) if self.whole:
-                self.line(f"> {text}", bold=True)
+                self.line(f"> {text}{''.join(part.text for part in event.attached)}", bold=True)
+            case events.RunResumed(message=str(text), order=str()):
+                self.line(f"» read your message: {one_line(text, 160)}", dim=True)
             case events.TaskPrefaced() if self.whole:
                 self.line(f"» ahead of the task: {' '.join(event.text.split())}", dim=True)
             case events.RunEnded() if self.whole and event.reason:
@@ -110,8 +124,9 @@ class Progress:
     def replied(self, event: events.Replied) -> None:
         if self.whole:
             self.line(f"\nstep {self.steps} · {event.time.astimezone():%H:%M:%S}", dim=True)
-        if event.reply.text.strip() and not self.streamed:
+        if event.reply.text.strip() and (self.depth or not self.has_streamed):
             self.line(event.reply.text.strip())
+        self.has_streamed = False
         self.end_stream()
         self.last_text = event.reply.text.strip()
         self.calls |= {call.id: call for call in event.reply.calls}
@@ -133,7 +148,7 @@ class Progress:
         self.announced.discard(event.call_id)
         style: dict[str, Any] = {"fg": "red"} if event.result.is_error else {"dim": True}
         for part in event.result.parts:
-            if part.text.strip() and (self.whole or not part.model_only):
+            if part.text.strip() and (self.whole or not (isinstance(part, Text) and part.model_only)):
                 self.block(part.text.lstrip("\n"), **style)
 
     def hook_ran(self, event: events.HookRan) -> None:

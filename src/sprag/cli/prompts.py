@@ -1,22 +1,62 @@
-"""Reading from the person at the terminal."""
+"""Reading from the person at the terminal: their messages, and their answers to a run's questions."""
 
 import asyncio
+import glob
+import os
+import shutil
+import signal
 import sys
 import termios
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import redirect_stderr, redirect_stdout
+from itertools import islice
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, ThreadedCompleter
+from prompt_toolkit.document import Document
+from prompt_toolkit.formatted_text import StyleAndTextTuples
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
+from prompt_toolkit.patch_stdout import StdoutProxy
 
-from sprag.cli.terminal import say
-from sprag.core.events import Asked
+from sprag.cli.terminal import inert, say
+from sprag.core.events import Answered, Asked
 from sprag.core.run import Answer
+from sprag.project import Project
+from sprag.util.git import Git
 from sprag.util.paths import private_folder, state_folder
+from sprag.util.programs import trusted_program
 from sprag.util.text import Secrets, short_hash
+from sprag.workspace.boundary import HOST, READ
+
+_DECISIONS = {"y": "y", "yes": "y", "n": "n", "no": "n", "o": "o", "once": "o", "a": "a", "always": "a"}
+_SHORTEST_REASON = 4
+_MOST_FILES, _MOST_COMPLETIONS, _PREVIEW_LINES = 50_000, 30, 6
+
+
+def choices_for(asked: Asked) -> str:
+    if asked.kind == "question":
+        return "Your answer: "
+    if any(permit.startswith((HOST, READ)) for permit in asked.permits):
+        return "Allow it? y (this run), o (once), a (always), n, or what to do instead: "
+    if asked.permits:
+        return f"Allow it? y, a (always `{inert(asked.permits[0].partition(':')[2])}`), n, or what to do instead: "
+    return "Allow it? y, n, or what to do instead: "
+
+
+def answer_in(typed: str, asked: Asked) -> Answer:
+    """What the user means, or None if it may be a slip of the finger."""
+    decision = _DECISIONS.get(typed.lower())
+    if asked.kind == "question":
+        return typed or None
+    if decision in ("y", "n"):
+        return decision == "y"
+    if decision and asked.permits:
+        return Answered(approved=True, scope="once" if decision == "o" else "always")
+    return typed if decision is None and len(typed) >= _SHORTEST_REASON else None
 
 
 async def ask_in_place(asked: Asked) -> Answer:
@@ -24,20 +64,18 @@ async def ask_in_place(asked: Asked) -> Answer:
     say(asked.describe(), err=True, fg="yellow")
     # What was typed before the question appeared is no answer to it.
     termios.tcflush(sys.stdin, termios.TCIFLUSH)
-    prompt = "Your answer: " if asked.kind == "question" else "Allow it? y, n, or what to do instead: "
     session: PromptSession[str] = PromptSession(output=create_output(sys.stderr))
     try:
-        while not (typed := (await session.prompt_async(prompt, handle_sigint=False)).strip()):
+        while (
+            answer := answer_in((await session.prompt_async(choices_for(asked), handle_sigint=False)).strip(), asked)
+        ) is None:
             continue
     except EOFError:
         return None
     except KeyboardInterrupt:
-        task = asyncio.current_task()
-        assert task
-        task.cancel()
-        raise asyncio.CancelledError from None
-    decisions = {"y": True, "yes": True, "n": False, "no": False}
-    return decisions.get(typed.lower(), typed) if asked.kind == "approval" else typed
+        signal.raise_signal(signal.SIGINT)
+        return await asyncio.Future[Answer]()
+    return answer
 
 
 class _History(FileHistory):
@@ -45,13 +83,126 @@ class _History(FileHistory):
         super().store_string(Secrets().scrub(string))
 
 
-def message_prompt(project: Path, commands: Iterable[str]) -> PromptSession[str]:
+class _Completer(Completer):
+    """Completes a command after /, and a path after @."""
+
+    def __init__(self, workspace: Path, commands: Callable[[], Iterable[str]]) -> None:
+        self._workspace, self._commands = workspace, commands
+        self.files: list[str] | None = None
+
+    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
+        word = document.get_word_before_cursor(WORD=True)
+        if word.startswith("/") and word == document.text:
+            yield from (Completion(name, -len(word)) for name in self._commands() if name.startswith(word))
+        elif word.startswith("@"):
+            part = word[1:].lower()
+            found = sorted(
+                (it for it in self._names() if part in it.lower()),
+                key=lambda it: (not it.lower().startswith(part), len(it)),
+            )
+            yield from (Completion("@" + name.replace(" ", "\\ "), -len(word)) for name in found[:_MOST_COMPLETIONS])
+
+    def _names(self) -> list[str]:
+        if self.files is None:
+            git = Git(self._workspace, trusted_program("git", self._workspace))
+            names = git.ask("ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
+            walked = (
+                os.path.relpath(it, self._workspace)
+                for it in glob.iglob(f"{glob.escape(str(self._workspace))}/**", recursive=True)
+            )
+            self.files = [
+                name
+                for name in islice(names if any(names) else walked, _MOST_FILES)
+                if name.strip(".") and name.isprintable()
+            ]
+        return self.files
+
+
+class MessagePrompt:
+    """The conversation's prompt, which stays while the agent works. A question takes it over until it is answered.
+
+    `state` gives the prompt's sign, and any text to show above it.
+    """
+
+    def __init__(
+        self,
+        project: Project,
+        commands: Callable[[], Iterable[str]],
+        state: Callable[[], tuple[str, str]],
+        interrupt: Callable[[], None],
+    ) -> None:
+        self._state = state
+        self._question: tuple[Asked, asyncio.Future[Answer]] | None = None
+        # A message that was being typed when a question came is still a message.
+        self._is_drafting = False
+        self._completer = _Completer(project.workspace, commands)
+        self._session: PromptSession[str] = PromptSession(
+            self._message,
+            multiline=True,
+            prompt_continuation="  ",
+            key_bindings=_keys(interrupt),
+            history=_History(private_folder(state_folder() / "history") / short_hash(project.root)),
+            completer=ThreadedCompleter(self._completer),
+            reserve_space_for_menu=4,
+            erase_when_done=True,
+        )
+        # How long Esc waits to see whether it is the start of Alt-Enter or an arrow key.
+        self._session.app.ttimeoutlen = self._session.app.timeoutlen = 0.05
+
+    async def read(self) -> str:
+        """The next message or command. Answers go to their questions meanwhile."""
+        while True:
+            self._completer.files = None
+            with StdoutProxy(0.02, raw=True) as above, redirect_stdout(above), redirect_stderr(above):
+                typed = (await self._session.prompt_async(handle_sigint=False)).strip()
+                above.flush()
+            question, self._is_drafting = None if self._is_drafting else self._question, False
+            if question is None:
+                if typed:
+                    say("> " + typed.replace("\n", "\n  "), bold=True)
+                return typed
+            say(choices_for(question[0]) + typed)
+            if (answer := answer_in(typed, question[0])) is not None:
+                self._question = None
+                question[1].set_result(answer)
+
+    async def ask(self, asked: Asked) -> Answer:
+        say(asked.describe(), err=True, fg="yellow")
+        answered: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._question, self._is_drafting = (asked, answered), bool(self._session.default_buffer.text)
+        self.redraw()
+        try:
+            return await answered
+        finally:
+            self._question = None
+
+    def redraw(self) -> None:
+        self._session.app.invalidate()
+
+    def _message(self) -> StyleAndTextTuples:
+        self._is_drafting &= bool(self._session.default_buffer.text)
+        if self._question and not self._is_drafting:
+            return [("bold ansiyellow", choices_for(self._question[0]))]
+        sign, above = self._state()
+        if self._question:
+            above = "The question above waits until you have sent or cleared this."
+        width = shutil.get_terminal_size().columns - 1
+        lines = [part for line in inert(above[-2000:]).splitlines() for part in textwrap.wrap(line, width)]
+        return [
+            ("ansibrightblack", "".join(f"{line}\n" for line in lines[-_PREVIEW_LINES:])),
+            ("bold ansicyan", f"{sign} "),
+        ]
+
+
+def _keys(interrupt: Callable[[], None]) -> KeyBindings:
     keys = KeyBindings()
 
     @keys.add("enter")
     def send_or_continue(event: KeyPressEvent) -> None:
         buffer = event.current_buffer
-        if buffer.document.text_before_cursor.endswith("\\"):
+        if buffer.complete_state and buffer.complete_state.current_completion:
+            buffer.complete_state = None
+        elif buffer.document.text_before_cursor.endswith("\\"):
             buffer.delete_before_cursor()
             buffer.insert_text("\n")
         else:
@@ -62,13 +213,16 @@ def message_prompt(project: Path, commands: Iterable[str]) -> PromptSession[str]
     def new_line(event: KeyPressEvent) -> None:
         event.current_buffer.insert_text("\n")
 
-    return PromptSession(
-        [("bold ansicyan", "> ")],
-        multiline=True,
-        prompt_continuation="  ",
-        key_bindings=keys,
-        history=_History(private_folder(state_folder() / "history") / short_hash(project)),
-        completer=WordCompleter(list(commands), sentence=True),
-        complete_while_typing=False,
-        reserve_space_for_menu=0,
-    )
+    @keys.add("escape")
+    def close_menu_or_interrupt(event: KeyPressEvent) -> None:
+        if event.current_buffer.complete_state:
+            event.current_buffer.cancel_completion()
+        else:
+            interrupt()
+
+    @keys.add("c-c")
+    def clear_and_interrupt(event: KeyPressEvent) -> None:
+        event.current_buffer.reset()
+        interrupt()
+
+    return keys

@@ -8,7 +8,7 @@ from itertools import chain
 import click
 
 from sprag.cli import options
-from sprag.cli.terminal import confirm, print_json, say
+from sprag.cli.terminal import can_prompt, confirm, print_json, say
 
 _MARKS = {"ok": ("✓", "green"), "warning": ("!", "yellow"), "problem": ("✗", "red")}
 
@@ -18,14 +18,19 @@ _MARKS = {"ok": ("✓", "green"), "warning": ("!", "yellow"), "problem": ("✗",
 @click.option(
     "--claude-code", is_flag=True, help="Also register `sprag hook`, so that the guards apply in Claude Code."
 )
+@click.option("--yes", is_flag=True, help="Add the hooks that now work to an existing sprag.toml, without asking.")
 @options.as_json
-def init(workspace: str | None, claude_code: bool, as_json: bool) -> None:
-    """Write AGENTS.md and sprag.toml, with the checks that pass today. It overwrites nothing."""
+def init(workspace: str | None, claude_code: bool, yes: bool, as_json: bool) -> None:
+    """Write AGENTS.md and sprag.toml, with the checks that work today. It overwrites nothing."""
     from sprag.project.scaffold import initialise
     from sprag.ratchet.claude_code import register
 
     project = options.find_project(workspace)
-    reports = chain([register(project.root)] if claude_code else [], initialise(project))
+
+    def agrees(question: str) -> bool:
+        return yes or (can_prompt() and not as_json and click.confirm(question, err=True))
+
+    reports = chain([register(project.root)] if claude_code else [], initialise(project, agrees))
     if as_json:
         print_json({"reports": list(reports)})
     for report in reports:
@@ -57,10 +62,18 @@ def doctor(workspace: str | None, model: str | None, as_json: bool) -> None:
 @click.command()
 @options.workspace
 @click.option("--yes", is_flag=True, help="Don't ask.")
-def trust(workspace: str | None, yes: bool) -> None:
+@click.option("--forget", "forgets", is_flag=True, help="Take back all that you have allowed always in this project.")
+def trust(workspace: str | None, yes: bool, forgets: bool) -> None:
     """Accept the project's settings that reach beyond the sandbox. If they change, they wait again."""
+    from sprag.checks import permits
 
     project = options.find_project(workspace)
+    if forgets:
+        permits.forget(project.root)
+        say("Nothing is allowed always any more.")
+        return
+    for permit in permits.remembered(project.root):
+        say(f"Always allowed: {permit.replace(':', ' ', 1)}")
     if not project.unsafe:
         say("Nothing in this project needs your trust.")
         return

@@ -36,7 +36,7 @@ class Edit:
 
 @dataclass(frozen=True)
 class Effect:
-    """What a check judges. The tool describes `command`, `network` and `edit`; the rest is added as it is known.
+    """What a check judges. The tool describes `command`, how it runs, and `edit`; the rest is added as it is known.
 
     `paths` are all that the call names or changed. `files` has the texts of those that some check reads.
     At a stop there is no call, but the model's `answer`, and a count of the `refusals` so far.
@@ -48,6 +48,7 @@ class Effect:
     files: Sequence[FileEffect] = ()
     command: str = ""
     network: bool = False
+    outside: bool = False
     edit: Edit | None = None
     paths: Sequence[str] = ()
     call: "Call | None" = None
@@ -60,8 +61,8 @@ class Effect:
 
 def of_command(tool: str, input: dict[str, Any]) -> Effect:
     """Describe a call of a tool that runs `command`. It takes any input, since a stored call may be invalid."""
-    command = input.get("command")
-    return Effect(tool, input, command=command if isinstance(command, str) else "", network=bool(input.get("network")))
+    command = given if isinstance(given := input.get("command"), str) else ""
+    return Effect(tool, input, command=command, network=bool(input.get("network")), outside=bool(input.get("outside")))
 
 
 def of_edit(tool: str, input: dict[str, Any]) -> Effect:

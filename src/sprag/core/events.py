@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from sprag.core.effects import Change, GitChange
-from sprag.core.messages import Call, Message, Note, Reply, ToolResult, ToolSpec, Usage
+from sprag.core.messages import Call, Message, Note, Part, Reply, ToolResult, ToolSpec, Usage
 from sprag.errors import Status
 
 # Format 1 stores a call's key under the name "place".
 _CALL_KEY = Field(validation_alias=AliasChoices("call_key", "place"), serialization_alias="place")
+Scope = Literal["once", "run", "always"]
 _classes: dict[str, type["Event"]] = {}
 
 
@@ -42,10 +43,15 @@ def decode(text: str) -> Event:
 
 
 class RunStarted(Event):
-    """The first event. `settings` is what the command line needs to resume the run as it was started."""
+    """The first event. `settings` is what the command line needs to resume the run as it was started.
+
+    With `plan`, nothing can be written until a `RunResumed` ends that.
+    """
 
     type: Literal["run_started"] = "run_started"
     task: str
+    attached: tuple[Part, ...] = ()
+    plan: bool = False
     project: str = ""
     workspace: str | None = None
     parent: str | None = None
@@ -55,6 +61,8 @@ class RunStarted(Event):
 class RunResumed(Event):
     type: Literal["run_resumed"] = "run_resumed"
     message: str | None = None
+    attached: tuple[Part, ...] = ()
+    plan: bool | None = None
     order: str | None = None
     settings: dict[str, Any] | None = None
 
@@ -131,6 +139,14 @@ class CallFinished(Event):
     name: str
     result: ToolResult
     interrupted: bool = False
+
+
+class CallHeld(Event):
+    """A call has ended for want of a permit. Its result waits until a person has decided on that."""
+
+    type: Literal["call_held"] = "call_held"
+    call_id: str
+    result: ToolResult
 
 
 class HookRan(Event):
@@ -270,12 +286,15 @@ class Applied(Event):
 
 
 class Asked(Event):
+    """A yes gives the `permits`, which can outlast the call."""
+
     type: Literal["asked"] = "asked"
     kind: Literal["approval", "question"]
     text: str
     tool: str
     input: dict[str, Any]
     call_key: Annotated[str, _CALL_KEY]
+    permits: tuple[str, ...] = ()
 
     def describe(self) -> str:
         if self.kind == "question":
@@ -291,6 +310,7 @@ class Asked(Event):
 class Answered(Event):
     type: Literal["answered"] = "answered"
     approved: bool
+    scope: Scope = "run"
     text: str = ""
 
 

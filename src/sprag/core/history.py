@@ -6,7 +6,20 @@ from datetime import datetime
 from typing import Any
 
 from sprag.core import events
-from sprag.core.messages import Call, Message, Note, Reply, Results, ToolResult, ToolSpec, Usage, without_reasoning
+from sprag.core.messages import (
+    Call,
+    Media,
+    Message,
+    Note,
+    Reply,
+    Results,
+    Text,
+    ToolResult,
+    ToolSpec,
+    Usage,
+    media_in,
+    without_reasoning,
+)
 from sprag.errors import Status
 
 
@@ -17,6 +30,7 @@ class Round:
     calls: tuple[Call, ...] = ()
     seq: int = 0
     started: set[str] = field(default_factory=set)
+    held: dict[str, ToolResult] = field(default_factory=dict)
     results: dict[str, ToolResult] = field(default_factory=dict)
     # Providers want results straight after their calls, so notes wait here until the round closes.
     notes: list[Note] = field(default_factory=list)
@@ -32,6 +46,7 @@ class History:
     system: str = ""
     tools: tuple[ToolSpec, ...] = ()
     messages: list[Message] = field(default_factory=list)
+    media: list[Media] = field(default_factory=list)
     call_ids: set[str] = field(default_factory=set)
     round: Round = field(default_factory=Round)
 
@@ -63,12 +78,16 @@ class History:
                 self.round = Round(reply.calls, event.seq)
             case events.CallStarted(call=call):
                 self.round.started.add(call.id)
+                self.round.held.pop(call.id, None)
+            case events.CallHeld():
+                self.round.started.discard(event.call_id)
+                self.round.held[event.call_id] = event.result
             case events.CallFinished():
                 self._finish(event)
             case events.NoteAdded(note=note):
                 self._add_note(note)
             case events.RunStarted(task=text) | events.RunResumed(message=str(text)):
-                self._add_note(Note(text))
+                self._add_note(Note((Text(text), *event.attached) if event.attached else text))
             case events.TaskPrefaced(text=text) if isinstance(task := self.messages[0], Note):
                 self.messages[0] = replace(task, preface=text)
             case events.PrefixStarted():
@@ -76,24 +95,28 @@ class History:
 
     def _append(self, message: Message) -> None:
         self.messages.append(message)
+        self.media += media_in(message)
         if isinstance(message, Reply):
             self.call_ids.update(call.id for call in message.calls)
 
     def _add_note(self, note: Note) -> None:
-        (self.round.notes if self.round.calls else self.messages).append(note)
+        (self.round.notes.append if self.round.calls else self._append)(note)
 
     def _finish(self, event: events.CallFinished) -> None:
         self.round.results[event.call_id] = event.result
         self.round.interrupted |= event.interrupted
         if len(self.round.results) == len(self.round.calls):
             answers = tuple((call, self.round.results[call.id]) for call in self.round.calls)
-            self.messages += [Results(answers), *self.round.notes]
+            self._append(Results(answers))
+            for note in self.round.notes:
+                self._append(note)
             self.round = Round()
 
     def _restart(self, event: events.PrefixStarted) -> None:
         self.model, self.agent, self.system, self.tools = event.model, event.agent, event.system, event.tools
         if event.messages is not None:
             self.messages.clear()
+            self.media.clear()
             self.call_ids.clear()
             for message in event.messages:
                 self._append(message)
@@ -117,6 +140,7 @@ class Summary:
     cost: float | None = 0.0
     started: datetime | None = None
     unchecked: bool = False
+    planning: bool = False
 
     def after(self, event: events.Event) -> "Summary":
         match event:
@@ -124,12 +148,13 @@ class Summary:
                 cost = None if self.cost is None or event.cost is None else self.cost + event.cost
                 return replace(self, steps=self.steps + 1, usage=self.usage + event.usage, cost=cost)
             case events.RunStarted():
-                started = replace(self, task=event.task, started=event.time, parent=event.parent)
+                started = replace(self, task=event.task, started=event.time, parent=event.parent, planning=event.plan)
                 return replace(started, project=event.project, workspace=event.workspace)
             case events.PrefixStarted():
                 return replace(self, model=event.model)
             case events.RunResumed():
-                return replace(self, status="running", reason="", unchecked=False)
+                planning = self.planning if event.plan is None else event.plan
+                return replace(self, status="running", reason="", unchecked=False, planning=planning)
             case events.RunQueued():
                 return replace(self, status="queued", reason="", unchecked=False, queue=event.queue)
             case events.WorkspaceBuilt():

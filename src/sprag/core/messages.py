@@ -69,7 +69,19 @@ class Text:
     type: Literal["text"] = "text"
 
 
-Part = Text
+@dataclass(frozen=True)
+class Media:
+    """An image or a PDF, whose bytes the journal holds under `blob`. `text` describes it in a few words."""
+
+    text: str
+    media_type: str
+    blob: str
+    size: int
+    tokens: int
+    type: Literal["media"] = "media"
+
+
+Part = Text | Media
 
 
 @dataclass(frozen=True)
@@ -85,6 +97,15 @@ class _Content:
     @property
     def text(self) -> str:
         return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+    @property
+    def media(self) -> list[Media]:
+        return [part for part in self.parts if isinstance(part, Media)]
+
+    @property
+    def size(self) -> int:
+        """In characters, with four for each token of an image or a PDF."""
+        return len(self.text) + sum(4 * part.tokens for part in self.media)
 
     @model_serializer(mode="wrap")
     def _dump(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
@@ -110,8 +131,8 @@ class ToolResult(_Content):
 
     `changed` holds the paths that it changed, relative to the workspace. `from_user` holds any words of the user's
     in the content, so that compaction keeps them. With a `halt`, the run stops for that reason after this result.
-    `needs_approval` says what the sandbox stopped it from destroying. `seen` is a file that the model now knows, with
-    the hash of its content.
+    `needs_approval` says what the sandbox stopped it from destroying, and `wanted` names the permits that it lacked.
+    `seen` is a file that the model now knows, with the hash of its content.
     """
 
     is_error: bool = False
@@ -121,6 +142,7 @@ class ToolResult(_Content):
     denied: bool = False
     halt: str = ""
     needs_approval: str = ""
+    wanted: tuple[str, ...] = ()
     seen: tuple[str, str] | None = None
 
     @property
@@ -202,6 +224,7 @@ class Request:
     tools: Sequence[ToolSpec]
     messages: Sequence[Message]
     purpose: str = "step"
+    load: Callable[[Sequence[str]], dict[str, bytes]] | None = None  # gives the bytes of `Media`
 
 
 class Model(Protocol):
@@ -246,10 +269,16 @@ class ModelError(RunFailed):
 def characters(message: Message) -> int:
     """A message's rough size. Each message and call is given some extra for its framing."""
     if isinstance(message, Note):
-        return 30 + len(message.whole)
+        return 30 + len(message.preface) + message.size
     if isinstance(message, Reply):
         return 30 + len(message.text) + sum(60 + len(json.dumps(call.input)) for call in message.calls)
-    return sum(60 + len(result.text) for _, result in message.answers)
+    return sum(60 + result.size for _, result in message.answers)
+
+
+def media_in(message: Message) -> list[Media]:
+    if isinstance(message, Results):
+        return [part for _, result in message.answers for part in result.media]
+    return message.media if isinstance(message, Note) else []
 
 
 def without_reasoning(messages: Sequence[Message]) -> tuple[Message, ...]:

@@ -1,6 +1,6 @@
 """What the core needs from a journal and a workspace."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
@@ -52,6 +52,7 @@ class Output:
     notes: tuple[str, ...] = ()
     errors: str = ""
     needs_approval: str = ""
+    wanted: tuple[str, ...] = ()
 
 
 class Workspace(Protocol):
@@ -59,15 +60,11 @@ class Workspace(Protocol):
 
     root: Path
     project: Path
-    network: bool
     # A folder outside the workspace that the agent can read but not write.
     outputs: Path
-    # Its `CheckpointStore`, which the core never uses.
+    # Its `CheckpointStore` and its `Shell`, which the core never uses.
     checkpoints: Any
-
-    @property
-    def tracks_writes(self) -> bool:
-        """Whether each write of a command is known before it happens."""
+    shell: Any
 
     def locate(self, path: str, *, write: bool = False, call: Call | None = None) -> Path:
         """The real path, if the agent may use it so. Writing a protected file takes an approved call."""
@@ -84,21 +81,9 @@ class Workspace(Protocol):
     def protect(self, path: Path, reason: str) -> None:
         """Make a path read-only to the agent, whether it exists yet or not."""
 
-    def secrets(self) -> Collection[str]:
-        """The secrets in the workspace's files."""
+    @property
+    def secrets(self) -> Callable[[], Collection[str]]:
+        """Gives the secrets in the workspace's files."""
 
-    async def run(
-        self,
-        command: str,
-        *,
-        timeout: float,
-        args: Sequence[str] = (),
-        stdin: str = "",
-        folder: Path | None = None,
-        env: Mapping[str, str] | None = None,
-        network: bool = False,
-        read_only: bool = False,
-        errors_apart: bool = False,
-        permits: Collection[str] = (),
-    ) -> Output:
-        """Run a line of bash in the sandbox. With `errors_apart`, stderr goes to `errors` and not to `text`."""
+    async def run(self, command: str, *, timeout: float, **options: Any) -> Output:
+        """Run a line of bash in the sandbox. The options are those of `Invocation`."""

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 from pydantic import TypeAdapter
 
 from sprag.core.effects import Effect
-from sprag.core.events import Asked, Event, NoteAdded, Notice
+from sprag.core.events import Answered, Asked, Event, NoteAdded, Notice
 from sprag.core.history import History, Summary
 from sprag.core.messages import Call, Model, Note
 from sprag.core.protocols import E, Journal, Workspace
@@ -22,7 +22,7 @@ from sprag.util.text import Secrets, map_strings
 V = TypeVar("V", bound="View")
 Listener = Callable[[Event], None]
 # True approves and False denies. Text answers a question, or denies with a reason. None leaves the run waiting.
-Answer = bool | str | None
+Answer = bool | str | Answered | None
 Person = Callable[[Asked], Answer | Awaitable[Answer]]
 SMALL_RESULT = 2_000
 LARGE_RESULT = 20_000
@@ -108,9 +108,9 @@ class Run(Injected):
         return self.lineage[-1]
 
     def call_key(self, call: Call) -> str:
-        """Identify an unanswered call. The key is unique across runs, and the same after a crash."""
+        """Identify an unanswered call, or a job's. The key is unique across runs, and the same after a crash."""
         ids = [asked.id for asked in self.history.round.calls]
-        return f"{self.id}~{self.history.round.seq}.{ids.index(call.id) + 1}"
+        return f"{self.id}~{self.history.round.seq}.{ids.index(call.id) + 1 if call.id in ids else call.id}"
 
     def effect_of(self, call: Call) -> Effect:
         """What a call sets out to do, as its tool describes it."""

@@ -68,6 +68,7 @@ async def execute(run: Run, setup: Setup, opening: RunStarted | RunResumed) -> R
 async def drive(run: Run, setup: Setup) -> Any:
     """Run the loop inside its layers."""
     run.setup = setup
+    run.read_only |= run.summary.planning
     # In a task of its own, the loop doesn't wake every layer's `wrap_run` each time that it waits.
     layered = stack([layer.wrap_run for layer in setup.layers], lambda *both: asyncio.create_task(loop(*both)))
     return await layered(run, setup)

@@ -16,7 +16,7 @@ from sprag.core.layer import NextTool
 from sprag.core.messages import Call, ModelError, Reply, Request, ToolResult
 from sprag.core.run import Run, Setup
 from sprag.core.tool import explain
-from sprag.errors import NotAnAnswer, RunError, RunStopped, ToolError
+from sprag.errors import NotAnAnswer, RunError, RunPaused, RunStopped, ToolError
 from sprag.util.text import clip
 
 MAX_RESULT = 50_000
@@ -27,6 +27,8 @@ OUTCOME_UNKNOWN = (
 )
 AFTER_INTERRUPTION = "This call was not run, because an earlier call of the same reply was interrupted."
 AFTER_MESSAGE = "This call was not run, because the user sent a message first."
+ONLY_PLANNING = "This call was not run, because nothing can be changed until the user has accepted your plan."
+
 _NO_WORDS = re.compile(r"(<think(ing)?>.*?(</think(ing)?>|\Z)|[\s\u200b-\u200f\u2060\ufeff\0])*+", re.DOTALL)
 _FENCED = re.compile(r"^```(?:json)?\s*\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
 CUT_OFF = (
@@ -37,7 +39,9 @@ CUT_OFF = (
 
 def freeze_prompt(run: Run, setup: Setup) -> None:
     """Record the system prompt and the tool list, once. Only a change of model or of agent starts them afresh."""
-    tools = {name: tool for name, tool in setup.tools.items() if not run.read_only or tool.suits_a_reader}
+    # A run that plans is shown every tool, since it goes on to work under the same prompt.
+    only_reads = run.read_only and run.parent is not None
+    tools = {name: tool for name, tool in setup.tools.items() if not only_reads or tool.suits_a_reader}
     run.setup = replace(setup, tools=tools)
     history = run.history
     if (history.model, history.agent) == (setup.model.name, setup.name):
@@ -76,7 +80,7 @@ async def call_model(run: Run, request: Request) -> Reply:
             above.record(event.model_copy(update={"child": run.id}))
 
     try:
-        reply = await request.model.reply(request, show)
+        reply = await request.model.reply(replace(request, load=run.journal.load), show)
     except ModelError as error:
         error.args = (run.mask(str(error)),)
         account(error)
@@ -107,18 +111,25 @@ def next_batch(run: Run) -> list[Call]:
 
 async def answer_call(run: Run, call: Call, act: NextTool) -> None:
     """Pass a call through the layers, unless it must not run, and record its result."""
+    if run.top.pausing:
+        raise RunPaused
     interrupted = call.id in run.history.round.started and not _can_repeat(run, call)
     if objection := OUTCOME_UNKNOWN if interrupted else _objection(run, call):
         result = ToolResult(objection, is_error=True)
     else:
         result = await act(run, call)
-    if run.mask(result.text) != result.text:
-        result = replace(result, content=tuple(replace(part, text=run.mask(part.text)) for part in result.parts))
+    result = masked(run, result)
     if len(result.text) > MAX_RESULT:
         result = replace(result, content=clip(result.text, MAX_RESULT))
     run.record(CallFinished(call_id=call.id, name=call.name, result=result, interrupted=interrupted))
     if result.halt:
         raise RunStopped(result.halt)
+
+
+def masked(run: Run, result: ToolResult) -> ToolResult:
+    if run.mask(result.text) == result.text:
+        return result
+    return replace(result, content=tuple(replace(part, text=run.mask(part.text)) for part in result.parts))
 
 
 def _user_has_spoken(run: Run) -> bool:
@@ -142,6 +153,8 @@ def _objection(run: Run, call: Call) -> str | None:
     if call.name not in run.setup.tools:
         names = [tool.name for tool in run.history.tools if tool.name in run.setup.tools]
         return f"There is no tool named {call.name}. The tools are: {', '.join(names) or 'none'}."
+    if run.read_only and not run.setup.tools[call.name].suits_a_reader:
+        return ONLY_PLANNING
     return run.setup.tools[call.name].check(call.input)
 
 

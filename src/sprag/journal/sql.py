@@ -1,5 +1,6 @@
 """What the two stores share: the tables, and every query that reads them."""
 
+import re
 import secrets
 import time
 import zlib
@@ -10,10 +11,11 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Self, cast
 
-from pydantic import TypeAdapter
+from pydantic import ConfigDict, TypeAdapter
 
-from sprag.core.events import Event, TextDelta, decode
+from sprag.core.events import Event, RunResumed, TextDelta, decode
 from sprag.core.history import Summary
+from sprag.core.messages import Part
 from sprag.core.protocols import E
 from sprag.core.run import Listener
 from sprag.errors import RunBusy, UsageError
@@ -39,6 +41,9 @@ CREATE TABLE blobs (id TEXT PRIMARY KEY, data {bytes} NOT NULL);
 """
 PAGE = 500
 _summaries = TypeAdapter(Summary)
+_parts = TypeAdapter(tuple[Part, ...], config=ConfigDict(defer_build=True))
+# Stands between an order's message and the JSON of its attachments.
+_ATTACHED = "\x1e\x1fattached\x1e"
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,15 @@ class Order:
     message: str | None
 
     @classmethod
-    def new(cls, message: str | None) -> Self:
+    def new(cls, message: str | None, attached: Sequence[Part] = ()) -> Self:
         """An order whose id sorts after those of earlier ones."""
+        if attached:
+            message = f"{message}{_ATTACHED}{_parts.dump_json(tuple(attached)).decode()}"
         return cls(f"{time.time_ns():020}-{secrets.token_hex(4)}", message)
+
+    def as_event(self) -> RunResumed:
+        message, _, attached = str(self.message).partition(_ATTACHED)
+        return RunResumed(message=message, attached=_parts.validate_json(attached or "[]"), order=self.id)
 
 
 # Called, on any thread, with the id of a run that has news. For an order, "!" comes before the id.
@@ -213,6 +224,12 @@ class SqlJournal(ABC):
 
     def load(self, ids: Sequence[str]) -> dict[str, bytes]:
         return {id: zlib.decompress(data) for id, data in self._blob_rows("id, data", ids)}
+
+    def media_of(self, run_id: str) -> set[str]:
+        """The blobs of the images and PDFs in a run and its children."""
+        sql = "SELECT data FROM events WHERE (run = ? OR (run > ? AND run < ?)) AND data LIKE ?"
+        rows = self._query(sql, run_id, f"{run_id}~", f"{run_id}\x7f", '%"type":"media"%')
+        return {blob for (data,) in rows for blob in re.findall(r'"media_type":"[^"]+","blob":"(\w+)"', data)}
 
     def keep_only(self, wanted: set[str], among: Sequence[str]) -> None:
         for batch in batched([id for id in among if id not in wanted], PAGE):

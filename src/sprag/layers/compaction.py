@@ -10,7 +10,7 @@ from sprag.core import events
 from sprag.core.effects import Effect
 from sprag.core.history import History
 from sprag.core.layer import Layer, NextModel
-from sprag.core.messages import Message, Model, ModelError, Note, Reply, Request, Results, characters
+from sprag.core.messages import Message, Model, ModelError, Note, Reply, Request, Results, Text, characters
 from sprag.core.run import Run, View
 from sprag.errors import RunStopped
 from sprag.util.text import clip
@@ -47,13 +47,13 @@ class _Size(View):
     def apply(self, event: events.Event) -> None:
         match event:
             case events.RunStarted(task=text) | events.RunResumed(message=str(text)):
-                self.characters += characters(Note(text))
+                self.characters += characters(Note((Text(text), *event.attached)))
             case events.NoteAdded(note=note):
                 self.characters += characters(note)
             case events.TaskPrefaced(text=text):
                 self.characters += len(text)
             case events.CallFinished():
-                self.characters += 60 + len(event.result.text)
+                self.characters += 60 + event.result.size
             case events.Replied(reply=reply):
                 self.characters += characters(reply)
                 self.reported, self.reported_at = reply.usage.total_tokens, self.fixed + self.characters
@@ -156,7 +156,11 @@ def _shortened(message: Message, room: int) -> Message:
     if not isinstance(message, Results) or characters(message) <= room:
         return message
     each = max(room // len(message.answers), 200)
-    return Results(tuple((call, replace(result, content=clip(result.text, each))) for call, result in message.answers))
+    kept = (
+        (call, it if it.media and len(it.text) <= each else replace(it, content=clip(it.text, each)))
+        for call, it in message.answers
+    )
+    return Results(tuple(kept))
 
 
 def _kept(messages: Sequence[Message]) -> list[Message]:

@@ -1,21 +1,28 @@
 """Gives the model `delegate`, which hands part of the work to a copy of the agent with a fresh context."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
+from sprag.checks.claude.names import to_claude
 from sprag.core.layer import Layer, NextRun
 from sprag.core.messages import Call
 from sprag.core.run import Run, Setup
 from sprag.core.runner import MAX_DEPTH, run_child
 from sprag.core.tool import Tool
+from sprag.errors import ToolError
+from sprag.workspace.setup_files import SetupFiles
 
 CHILD = (
     "You are doing one part of a larger job for another agent. It sees only your final answer, so make that complete."
 )
 READER = "You can look, but not change anything."
+NAMED = "These subagents have instructions of their own. To use one, give delegate its name as `agent`:\n{agents}"
+_ALWAYS_GIVEN = ("ask_user", "todo", "read_output", "load_skill", "job")
 
 
-async def delegate(run: Run, call: Call, task: str, read_only: bool = False) -> str:
+async def delegate(run: Run, call: Call, task: str, read_only: bool = False, agent: str = "") -> str:
     """Give a large, self-contained part of the work to a subagent, and get its answer. It sees only `task`.
 
     Args:
@@ -24,8 +31,43 @@ async def delegate(run: Run, call: Call, task: str, read_only: bool = False) -> 
     # The conversation is the parent's, so the child can't hand it off.
     layers = tuple(layer for layer in run.setup.layers if layer.name != "handoffs")
     tools = {name: tool for name, tool in run.setup.tools.items() if not name.startswith("transfer_to_")}
-    setup = replace(run.setup, output=None, layers=layers, tools=tools).adding(CHILD, READER if read_only else "")
-    return await run_child(run, call, setup, task, read_only=read_only)
+    setup = replace(run.setup, output=None, layers=layers, tools=tools)
+    if agent:
+        named = SetupFiles(run.files, run.notify).agents()
+        if agent not in named:
+            raise ToolError(f"There is no subagent named {agent}. There are: {', '.join(named) or 'none'}.")
+        document = named[agent].document
+        only = _OnlyTheirTools(document.items("tools") or ["*"], document.items("disallowedtools"))
+        read_only = read_only or not any(map(only.allows, ("Bash", "Edit", "Write")))
+        setup = replace(setup, layers=(*layers, only)).adding(document.body)
+    return await run_child(run, call, setup.adding(CHILD, READER if read_only else ""), task, read_only=read_only)
+
+
+@dataclass(frozen=True)
+class _OnlyTheirTools(Layer):
+    """Leaves a subagent the tools that its file lists, by Claude Code's names."""
+
+    listed: Sequence[str]
+    unlisted: Sequence[str]
+
+    def allows(self, name: str) -> bool:
+        def fits(patterns: Sequence[str]) -> bool:
+            globs = [
+                pattern.partition("(")[0].replace("Task", "Agent").replace("Multi", "").lower() for pattern in patterns
+            ]
+            return any(fnmatchcase(name.lower(), glob) or name.lower().startswith(f"{glob}__") for glob in globs)
+
+        return fits(self.listed) and not fits(self.unlisted)
+
+    async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
+        # Sprag searches with the shell, which a subagent that only reads can't misuse.
+        searching = ["run_bash"] if run.read_only and (self.allows("Grep") or self.allows("Glob")) else []
+        kept = [
+            name
+            for name in setup.tools
+            if name in (*_ALWAYS_GIVEN, *searching) or self.allows(to_claude(name, {}, None)[0])
+        ]
+        return await next(run, replace(setup, tools={name: setup.tools[name] for name in kept}))
 
 
 _DELEGATE = replace(
@@ -40,4 +82,14 @@ class Delegate(Layer):
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         if run.workspace is None:
             return await next(run, setup)
-        return await next(run, setup.adding(tools=[replace(_DELEGATE, listed=len(run.lineage) <= MAX_DEPTH)]))
+        tool, named = (
+            replace(_DELEGATE, listed=len(run.lineage) <= MAX_DEPTH),
+            SetupFiles(run.workspace, run.notify).agents(),
+        )
+        if not (named and tool.listed):
+            schema = tool.spec.input_schema
+            properties = {name: it for name, it in schema["properties"].items() if name != "agent"}
+            tool = replace(tool, spec=replace(tool.spec, input_schema=schema | {"properties": properties}))
+            return await next(run, setup.adding(tools=[tool]))
+        listing = NAMED.format(agents="\n".join(f"- {name}: {agent.description}" for name, agent in named.items()))
+        return await next(run, setup.adding(listing, tools=[tool]))

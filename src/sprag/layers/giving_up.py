@@ -3,16 +3,15 @@
 import re
 from typing import Any, Literal
 
-from sprag.core.events import Event
-from sprag.core.layer import Layer, NextRun, NextTool, stack
-from sprag.core.messages import Call, Note, Request, Results, ToolResult
+from sprag.core.events import Event, HookRan
+from sprag.core.layer import Layer, NextRun, stack
+from sprag.core.messages import Note, Request, Results
 from sprag.core.run import Run, Setup
 from sprag.core.steps import call_model
 from sprag.errors import GaveUp
 from sprag.util.text import clip
 
 INSTRUCTION = "If you stop before the task is done, start your answer with NOT DONE."
-REMINDER = "If the task needs this, make a corrected call. Only if you can't, start your answer with NOT DONE."
 TRY_AGAIN = "The run has been resumed, and what was in the way may be gone. Try again."
 QUESTION = "Is the task done? Answer DONE or NOT DONE, and nothing else."
 PURPOSE = "verdict"
@@ -62,14 +61,6 @@ class GivingUp(Layer):
         run.record(Confirmed(done=done, text=clip(reply.text, 1500)))
         return done
 
-    async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
-        result = await next(run, call)
-        # What the user has refused is not to be tried in a corrected form.
-        if not result.is_error or result.denied or run.setup.output:
-            return result
-        effect = run.effect_of(call)
-        return result.adding(REMINDER, model_only=True) if effect.command or effect.edit else result
-
 
 def _admits(answer: str) -> bool:
     return bool(_ADMISSION.search(_QUOTED.sub("", answer)))
@@ -90,7 +81,8 @@ def _is_in_doubt(run: Run, answer: str) -> bool:
         if isinstance(message, Results):
             actions = [result for call, result in message.answers if not run.is_read_only(call)]
             failed = message.answers[-1][1].is_error or any(result.is_error for result in actions[-1:])
-            return failed or bool(_DOUBT.search(answer))
+            hooks = [it for it in run.events(HookRan)[-20:] if it.call_id == message.answers[-1][0].id]
+            return failed or any(hook.outcome != "passed" for hook in hooks) or bool(_DOUBT.search(answer))
         if isinstance(message, Note) and message.source == "user":
             break
     return True

@@ -18,6 +18,7 @@ from sprag.shell.line import parse
 from sprag.util.edits import nearest
 from sprag.util.paths import inside
 from sprag.util.text import as_text
+from sprag.workspace.checkpoints import store_of
 
 CALL_AS_TEXT = (
     "You wrote a tool call as text, so nothing ran. Make a real call with valid JSON arguments, "
@@ -119,7 +120,7 @@ async def _to_be_edited(run: Run, line: str) -> dict[tuple[str, str], str]:
 
 def _small_text(run: Run, path: str) -> str | None:
     try:
-        real = run.files.locate(path)
+        real = store_of(run).boundary.locate(path, write=False)
         return as_text(real.read_bytes()) if real.is_file() and real.stat().st_size <= _LARGEST_EDITED else None
     except (ToolError, OSError):
         return None

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sprag.core.events import RunResumed
-from sprag.core.layer import Layer, NextModel, NextRun, NextTool
-from sprag.core.messages import Call, Reply, Request, ToolResult
+from sprag.core.layer import Layer, NextModel, NextRun
+from sprag.core.messages import Reply, Request
 from sprag.core.run import Run, Setup
 from sprag.errors import RunPaused
 from sprag.journal import SqlJournal
@@ -16,14 +16,14 @@ def deliver(journal: SqlJournal, run: Run) -> bool:
     messages = [] if run.parent else [order for order in journal.orders(run.id) if order.message]
     for order in messages:
         if order.id not in (resumed.order for resumed in run.events(RunResumed)):
-            run.record(RunResumed(message=order.message, order=order.id))
+            run.record(order.as_event())
         journal.drop(run.id, order)
     return bool(messages)
 
 
 @dataclass(frozen=True, eq=False)
 class Inbox(Layer):
-    """Sessions and workers put it around the agent's own layers."""
+    """It goes around the agent's own layers, so that any run can be steered."""
 
     inherited = True
     journal: SqlJournal
@@ -39,8 +39,3 @@ class Inbox(Layer):
             raise RunPaused
         deliver(self.journal, run)
         return await next(run, request)
-
-    async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
-        if run.top.pausing:
-            raise RunPaused
-        return await next(run, call)

@@ -1,4 +1,4 @@
-"""Gives the model the project's AGENTS.md files: those down to the workspace at once, deeper ones on arrival."""
+"""Gives the model the user's instruction files: those down to the workspace at once, the others on arrival."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -6,19 +6,35 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sprag.core.events import Event, RunStarted
 from sprag.core.layer import Layer, NextModel, NextRun
 from sprag.core.messages import Call, Message, Note, Reply, Request, Results, ToolResult
-from sprag.core.run import Run, Setup
-from sprag.errors import ToolError, UsageError
+from sprag.core.run import Run, Setup, View
+from sprag.errors import UsageError
 from sprag.shell.line import parse
+from sprag.util.front_matter import Document
 from sprag.util.markers import without_rules
-from sprag.util.paths import from_root, inside, instructions_file, is_dependency, read_text
+from sprag.util.paths import from_root, inside, is_dependency, matcher, read_text
 from sprag.util.text import clean
+from sprag.workspace.setup_files import SetupFiles
 
 HEADING = "Instructions from {name}:"
 ENDING = "(End of {name}.)"
 _MOST_PATHS = 200
 CHANGED = "{name} has changed, and this replaces what it said before."
+
+
+class _Rules(View):
+    """What is read once for each message: the globs of each file of `.claude/rules`, and the texts of imports."""
+
+    sees = (RunStarted,)
+
+    def __init__(self) -> None:
+        self.globs: dict[Path, list[str]] = {}
+        self.imported: dict[Path, str] = {}
+
+    def apply(self, event: Event) -> None:
+        pass
 
 
 @dataclass(frozen=True)
@@ -33,20 +49,53 @@ class Memory(Layer):
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         if run.workspace is None:
             return await next(run, setup)
-        files = _read(run, from_root(run.workspace.project, run.workspace.root), self.left_out)
+        found = SetupFiles(run.workspace, run.notify)
+        rules = run.view(_Rules).globs = found.rules()
+        own = [
+            path for folder in from_root(run.workspace.project, run.workspace.root) for path in found.in_folder(folder)
+        ]
+        for_all = [path for path, globs in rules.items() if not globs]
+        files = self._read(run, [*found.personal(), *own, *for_all])
         if run.history.model:
             _announce(run, files)
         return await next(run, setup.adding(*files.values()))
 
     async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
         if run.workspace and isinstance(latest := _last_turn(request.messages), Results):
-            folders = from_root(run.workspace.project, run.workspace.root)
-            folders += [folder for call, result in latest.answers for folder in _visited(run, call, result)]
+            found, root = SetupFiles(run.workspace, run.notify), run.workspace.root
+            visited = {path for call, result in latest.answers for path in _visited(run, call, result)}
+            below = {folder for path in visited for folder in (path, *path.parents) if inside(folder.parent, [root])}
+            folders = [*from_root(run.workspace.project, root), *sorted(it for it in below if it.is_dir())]
+            paths = [path for folder in folders for path in found.in_folder(folder)]
             try:
-                _announce(run, _read(run, dict.fromkeys(folders), self.left_out))
+                paths += [it for it, globs in run.view(_Rules).globs.items() if _applies(run, it, globs, visited)]
+                _announce(run, self._read(run, paths))
             except UsageError as error:
                 run.notify(f"{error} Its instructions were not given to the model.")
         return await next(run, request)
+
+    def _read(self, run: Run, paths: Iterable[Path]) -> dict[str, str]:
+        """The text to give for each file and its imports, by name. A second file with the same text is left out."""
+        found, rules, files = SetupFiles(run.files, run.notify), run.view(_Rules), dict[str, str]()
+        seen = set()
+        for path in paths:
+            texts = {path: Document.read(path).body if path in rules.globs else clean(read_text(path))}
+            for imported in found.imports(path, without_rules(texts[path], self.left_out)):
+                # The agent may edit an imported README, and that is no new instruction.
+                texts[imported] = rules.imported.setdefault(imported, clean(read_text(imported)))
+            for each, whole in texts.items():
+                if (text := without_rules(whole, self.left_out).strip()) and text not in seen:
+                    seen.add(text)
+                    name = os.path.relpath(each, run.files.root) if inside(each, [run.files.project]) else str(each)
+                    files[name] = run.secrets.scrub(f"{HEADING.format(name=name)}\n{text}\n{ENDING.format(name=name)}")
+        return files
+
+
+def _applies(run: Run, rule: Path, globs: Sequence[str], visited: Iterable[Path]) -> bool:
+    """Whether a rule is for one of these paths. Its globs start from the folder that holds `.claude`."""
+    holder = next((it.parent for it in rule.parents if it.name.lower() == ".claude"), rule)
+    base = holder if inside(holder, [run.files.project]) else run.files.project
+    return bool(globs) and any(matcher(globs).match_files(os.path.relpath(path, base) for path in visited))
 
 
 def _last_turn(messages: Sequence[Message]) -> Message | None:
@@ -54,37 +103,13 @@ def _last_turn(messages: Sequence[Message]) -> Message | None:
 
 
 def _visited(run: Run, call: Call, result: ToolResult) -> list[Path]:
-    """The folders inside the workspace that a call names or changed, and those above them."""
+    """The paths inside the workspace that a call names or changed."""
     root = run.files.root
     names = [str(call.input.get("path", "")), *result.changed[:_MOST_PATHS]]
     if line := run.effect_of(call).command:
         names += [word for command in parse(line).commands for word in command.words][:_MOST_PATHS]
     paths = {Path(os.path.normpath(root / name)) for name in names if name and os.path.exists(root / name)}
-    folders = {folder for path in paths for folder in (path, *path.parents) if inside(folder.parent, [root])}
-    return sorted(folder for folder in folders if folder.is_dir() and not is_dependency(folder.relative_to(root)))
-
-
-def _read(run: Run, folders: Iterable[Path], without: Sequence[str]) -> dict[str, str]:
-    files = {}
-    for folder in folders:
-        path = instructions_file(folder)
-        if not (path and path.is_file() and _is_the_projects_own(run, path)):
-            continue
-        if text := clean(without_rules(read_text(path), without)).strip():
-            name = os.path.relpath(path, run.files.root)
-            files[name] = run.secrets.scrub(f"{HEADING.format(name=name)}\n{text}\n{ENDING.format(name=name)}")
-    return files
-
-
-def _is_the_projects_own(run: Run, path: Path) -> bool:
-    """Whether the file may be read. A cloned project could link its AGENTS.md to a file of credentials."""
-    try:
-        if path.resolve() != path:
-            run.files.locate(str(path))
-    except ToolError:
-        run.notify(f"{path} was not read, because it links to a file that the sandbox hides.")
-        return False
-    return True
+    return [path for path in paths if inside(path, [root]) and not is_dependency(path.relative_to(root))]
 
 
 def _announce(run: Run, files: dict[str, str]) -> None:

@@ -1,34 +1,134 @@
-"""Puts a short list of the workspace's files ahead of the task, so that the model needn't guess at paths."""
+"""Tells the model where it is: the date, the machine, git's state, the files, and what the sandbox allows."""
 
+import asyncio
 import os
+import platform
 import shlex
 from bisect import bisect
+from datetime import datetime
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from sprag.core.events import TaskPrefaced
-from sprag.core.layer import Layer, NextRun
-from sprag.core.run import Run, Setup
+from sprag.core.events import Event, NoteAdded, PrefixStarted, TaskPrefaced
+from sprag.core.layer import Layer, NextModel, NextRun
+from sprag.core.messages import Reply, Request
+from sprag.core.run import Run, Setup, View
+from sprag.errors import UsageError
 from sprag.util.paths import HARNESS_FILES
+from sprag.workspace.checkpoints import repository_of
+from sprag.workspace.commands import shell_of
 
-PREFACE = """The current folder holds: {listing}
-
-Use run_bash for whatever a shell command can do.
+SANDBOX = (
+    "Commands run in a sandbox. They have the user's toolchains, package caches and git settings, but no credentials. "
+    "They can write in the workspace; what they write under ~ or $TMPDIR stays in the sandbox. "
+    "Secret files such as .env, and the rest of the user's files, are hidden. {network}"
+)
+BY_HOST = (
+    "Use the network as usual: the user is asked about each new host. Loopback is shared by your commands and jobs."
+)
+BY_COMMAND = "There is no network{loopback} unless you set network=true, and the user is asked each time."
+OPEN = "The network is open."
+NO_SANDBOX = "Commands run unconfined, with a home folder of their own."
+FACTS = """Date: {date}
+Platform: {platform}
+Workspace: {root}
+{git}"""
+PREFACE = """{facts}
+Files: {listing}
 
 Task:"""
-EMPTY = "no files yet. Start new paths with ./"
 _ROOM = 800  # characters
+_MOST_CHANGES = 15
 _THE_HARNESS = {name.lower() for name in HARNESS_FILES}
 
 
+class _Told(View):
+    """What the model was last told of where it is, and whether compaction has dropped that since."""
+
+    sees = (TaskPrefaced, NoteAdded, PrefixStarted)
+
+    def __init__(self) -> None:
+        self.facts = ""
+        self.is_forgotten = False
+
+    def apply(self, event: Event) -> None:
+        if isinstance(event, TaskPrefaced):
+            self.facts = event.text
+        elif isinstance(event, NoteAdded) and event.note.source == "orientation":
+            self.facts, self.is_forgotten = event.note.text, False
+        elif isinstance(event, PrefixStarted) and event.cause == "compaction":
+            self.is_forgotten = True
+
+
 class Orientation(Layer):
-    """Puts the list in the first message, so that the system prompt stays the same and stays cached."""
+    """What changes from run to run goes in a message, so that the system prompt stays the same and stays cached."""
 
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
-        if run.workspace and not run.history.model:
-            run.record(TaskPrefaced(text=PREFACE.format(listing=_listing(run.workspace.root) or EMPTY)))
-        return await next(run, setup)
+        if run.workspace is None:
+            return await next(run, setup)
+        if not run.history.model:
+            facts = await asyncio.to_thread(_facts, run)
+            run.record(
+                TaskPrefaced(text=PREFACE.format(facts=facts, listing=_listing(run.workspace.root) or "none yet"))
+            )
+        elif not run.history.final_reply:
+            facts = await asyncio.to_thread(_facts, run)
+            # The date and the branch, which may have changed since the last message.
+            if (told := run.view(_Told).facts) and facts.splitlines()[:4] != told.splitlines()[:4]:
+                run.tell(facts, source=self.name)
+        return await next(run, setup.adding(_sandbox(run)))
+
+    async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
+        if run.workspace and run.view(_Told).is_forgotten:
+            run.tell(await asyncio.to_thread(_facts, run), source=self.name)
+        return await next(run, request)
+
+
+def _sandbox(run: Run) -> str:
+    try:
+        tier = shell_of(run).tier
+    except UsageError:
+        return ""
+    if tier.name == "off":
+        return NO_SANDBOX
+    by_command = BY_COMMAND.format(loopback="" if tier.has_loopback else ", not even loopback,")
+    return SANDBOX.format(
+        network=OPEN if shell_of(run).sandbox.network else BY_HOST if tier.has_namespaces else by_command
+    )
+
+
+def _facts(run: Run) -> str:
+    system = f"{platform.system().replace('Darwin', 'macOS')} {platform.machine()}, bash"
+    return run.mask(
+        FACTS.format(date=f"{datetime.now():%Y-%m-%d}", platform=system, root=run.files.root, git=_git(run))
+    )
+
+
+def _git(run: Run) -> str:
+    if not (repository := repository_of(run)).folders:
+        return "Git: no repository"
+    status = [
+        "-C",
+        str(run.files.root),
+        "-c",
+        "color.status=false",
+        "status",
+        "--short",
+        "--branch",
+        "--ignore-submodules=dirty",
+    ]
+    branch, *changes = repository.without_programs().ask(*status, "--no-ahead-behind").splitlines() or ["unknown"]
+    shown = [line[:200] for line in changes[:_MOST_CHANGES]]
+    shown += [f"and {len(changes) - len(shown):,} more"] if len(changes) > len(shown) else []
+    name, _, upstream = branch.removeprefix("## ").partition(" [")[0].partition("...")
+    return "\n".join(
+        [
+            f"Git branch: {name}{f', tracking {upstream}' if upstream else ''}",
+            f"Git status:{'' if shown else ' clean'}",
+            *shown,
+        ]
+    )
 
 
 def _listing(root: Path) -> str:

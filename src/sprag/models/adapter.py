@@ -5,14 +5,15 @@ import json
 import os
 import re
 from abc import ABC, abstractmethod
+from base64 import b64encode
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-from sprag.core.messages import Message, ModelError, Note, Reply, Request, Results, Usage
+from sprag.core.messages import Call, Message, ModelError, Note, Reply, Request, ToolResult, Usage, media_in
 from sprag.errors import UsageError
 from sprag.models import prices
 from sprag.models.failures import from_exception
@@ -24,6 +25,24 @@ _LONGEST_REPLY = 3600
 # An SDK client scans its whole pool for each request, and makes any past its 1,000th wait.
 _REQUESTS_PER_CLIENT = 50
 _CHEAPEST = {"claude-": "claude-haiku-5-5", "gpt-6": "gpt-6-luna"}
+
+
+class File(NamedTuple):
+    """An image or a PDF, ready to send."""
+
+    media_type: str
+    data: bytes
+
+    @property
+    def base64(self) -> str:
+        return b64encode(self.data).decode()
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.base64}"
+
+
+Answers = Sequence[tuple[Call, ToolResult, Sequence[File]]]
 
 
 class Assembler(ABC):
@@ -76,21 +95,35 @@ class Adapter(ABC):
         self._given_price = price
         self._clients: dict[asyncio.AbstractEventLoop, tuple[Counter[Any], AsyncGenerator[None, None]]] = {}
 
-    def encode(self, message: Message) -> list[Json]:
+    def encode(self, message: Message, request: Request) -> list[Json]:
         """The message as this protocol's items. It must give the same items every time."""
-        if isinstance(message, Note):
-            return [self.encode_note(message)]
-        return self.encode_reply(message) if isinstance(message, Reply) else self.encode_results(message)
+        if isinstance(message, Reply):
+            return self.encode_reply(message)
+        media = media_in(message)
+        blobs = request.load([part.blob for part in media]) if media and request.load else {}
 
-    def encode_note(self, note: Note) -> Json:
-        return {"role": "user", "content": note.whole}
+        def files_of(content: Note | ToolResult) -> list[File]:
+            return [File(part.media_type, blobs[part.blob]) for part in content.media if part.blob in blobs]
+
+        if isinstance(message, Note):
+            return [self.encode_note(message.whole, files_of(message))]
+        return self.encode_results([(call, result, files_of(result)) for call, result in message.answers])
+
+    @abstractmethod
+    def encode_note(self, text: str, files: Sequence[File]) -> Json: ...
+
+    def files_apart(self, answers: Answers) -> list[Json]:
+        """The results' files in a message of the user's, for a protocol whose results hold only text."""
+        files = [file for _, _, own in answers for file in own]
+        names = " ".join(part.text for _, result, own in answers if own for part in result.media)
+        return [self.encode_note(f"The files of the results above: {names}", files)] if files else []
 
     @abstractmethod
     def encode_reply(self, reply: Reply) -> list[Json]:
         """A reply as this protocol's items. One that says nothing gives none, since providers refuse it."""
 
     @abstractmethod
-    def encode_results(self, results: Results) -> list[Json]: ...
+    def encode_results(self, answers: Answers) -> list[Json]: ...
 
     @abstractmethod
     async def body(self, request: Request) -> bytes: ...
@@ -173,12 +206,22 @@ class Adapter(ABC):
             self._clients[loop] = (Counter(), closer := self._close_with(loop))
             await anext(closer)
         requests = self._clients[loop][0]
-        client = next((c for c, count in requests.items() if count < _REQUESTS_PER_CLIENT), None) or self.new_client()
+        client = next((c for c, count in requests.items() if count < _REQUESTS_PER_CLIENT), None) or self._connect()
         requests[client] += 1
         try:
             yield client
         finally:
             requests[client] -= 1
+
+    def _connect(self) -> Any:
+        try:
+            return self.new_client()
+        except ValueError as error:
+            names = [name for name in os.environ if re.fullmatch(r"(?i)(https?|all)_proxy", name)]
+            if "proxy" not in str(error).lower():
+                raise
+            advice = "A proxy's address starts with http://, https:// or socks5://"
+            raise ModelError(f"The proxy in {' or '.join(names)} can't be used. {advice}", "auth") from None
 
     async def _close_with(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[None, None]:
         # A loop finishes its suspended generators as it shuts down: the one hook that it offers for this.
@@ -188,11 +231,11 @@ class Adapter(ABC):
             for client in self._clients.pop(loop)[0]:
                 await client.close()
 
-    def encoded(self, messages: Sequence[Message]) -> list[bytes]:
-        protocol = self.protocol
+    def encoded(self, request: Request) -> list[bytes]:
+        protocol, messages = self.protocol, request.messages
         for message in reversed(messages):
             if protocol not in message.encodings:
-                message.encodings[protocol] = dump(self.encode(message))[1:-1]
+                message.encodings[protocol] = dump(self.encode(message, request))[1:-1]
         return [message.encodings[protocol] for message in messages]
 
     def envelope(self, fields: Json, key: str, items: Iterable[bytes], **fixed: object) -> bytes:

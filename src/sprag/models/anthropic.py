@@ -8,8 +8,9 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import asdict
 from typing import Any, Literal
 
-from sprag.core.messages import Call, Message, ModelError, Note, Reply, Request, Results, Usage
-from sprag.models.adapter import Adapter, Assembler, Json, dump
+from sprag.core.messages import Call, Message, ModelError, Reply, Request, Usage
+from sprag.media import PDF
+from sprag.models.adapter import Adapter, Answers, Assembler, File, Json, dump
 from sprag.models.failures import ended_early, refusal, unknown_stop
 
 _CACHE = {"type": "ephemeral"}
@@ -128,28 +129,39 @@ class Anthropic(Adapter):
             "tools": [asdict(tool) for tool in request.tools] or None,
             "system": [{"type": "text", "text": request.system, "cache_control": _CACHE}] if request.system else None,
         }
-        items = self.encoded(request.messages)
+        items = self.encoded(request)
         if (index := _beyond_lookback(request.messages)) is not None:
-            [message] = self.encode(request.messages[index])
+            [message] = self.encode(request.messages[index], request)
             message["content"][-1]["cache_control"] = _CACHE
             items[index] = dump(message)
         return self.envelope(fields, "messages", items)
 
-    def encode_note(self, note: Note) -> Json:
-        return {"role": "user", "content": [{"type": "text", "text": note.whole}]}
+    def encode_note(self, text: str, files: Sequence[File]) -> Json:
+        return {"role": "user", "content": _content(text, files)}
 
     def encode_reply(self, reply: Reply) -> list[Json]:
         blocks = _blocks(reply)
         says_something = any("thinking" not in block["type"] for block in blocks)
         return [{"role": "assistant", "content": blocks}] if says_something else []
 
-    def encode_results(self, results: Results) -> list[Json]:
-        blocks = [
-            {"type": "tool_result", "tool_use_id": _id(call), "content": result.text}
-            | ({"is_error": True} if result.is_error else {})
-            for call, result in results.answers
-        ]
+    def encode_results(self, answers: Answers) -> list[Json]:
+        blocks = []
+        for call, result, files in answers:
+            block: Json = {"type": "tool_result", "tool_use_id": _id(call), "content": result.text}
+            if files:  # The API refuses a result that is marked as an error and holds more than text.
+                block["content"] = _content(f"Error: {result.text}" if result.is_error else result.text, files)
+            elif result.is_error:
+                block["is_error"] = True
+            blocks.append(block)
         return [{"role": "user", "content": blocks}]
+
+
+def _content(text: str, files: Sequence[File]) -> list[Json]:
+    blocks: list[Json] = [{"type": "text", "text": text}]
+    for file in files:
+        source = {"type": "base64", "media_type": file.media_type, "data": file.base64}
+        blocks.append({"type": "document" if file.media_type == PDF else "image", "source": source})
+    return blocks
 
 
 def _blocks(reply: Reply) -> list[Json]:

@@ -16,7 +16,7 @@ _BY_WORDS: dict[FailureKind, str] = {
     "overflow": r"prompt (is )?too long|context_length_exceeded|maximum context length|exceeds? ?(the )?_?context",
     "stale_reasoning": r"bound to a different conversation|invalid_encrypted_content",
     "transient": r"tool_use_failed",
-    "bad_request": r"--jinja|failed to parse tool call arguments",
+    "bad_request": r"--jinja|failed to parse tool call arguments|\bimages?\b|multimodal|\bvision\b",
 }
 _BY_STATUS: dict[int, FailureKind] = {401: "auth", 402: "quota", 403: "auth", 404: "not_found", 413: "overflow"}
 _BY_TYPE = {"invalid_request_error": 400, "authentication_error": 401, "permission_error": 403, "not_found_error": 404}

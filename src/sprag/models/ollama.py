@@ -2,17 +2,20 @@
 
 import json
 import re
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
-from sprag.core.messages import Call, ModelError, Reply, Request, Results, Usage
-from sprag.models.adapter import Adapter, Assembler, Json, dump
+from sprag.core.messages import Call, ModelError, Reply, Request, Usage
+from sprag.media import PDF, pictures_of_pages, text_of_pages
+from sprag.models.adapter import Adapter, Answers, Assembler, File, Json, dump
 from sprag.models.failures import ended_early, unknown_stop
 from sprag.models.openai_common import function, result_text
+from sprag.util.text import Secrets
 
 # A model's full window can take more memory than the machine has.
 _DEFAULT_WINDOW = 32_768
 _MOST_BYTES_A_TOKEN = 6
+_IMAGES = re.compile(rb',"images":\[[^]]*\]')
 # Lines of a Modelfile that make every reply the same, and Ollama's defaults for them.
 _FIXED = {"temperature": r"^temperature\s+0(\.0*)?$", "top_k": r"^top_k\s+1$", "seed": r"^seed\s"}
 _SAMPLED = {"temperature": 0.8, "top_k": 40, "seed": -1}
@@ -108,9 +111,9 @@ class Ollama(Adapter):
             **self.params.get("options", {}),
             "num_ctx": window,
         }
-        body = self.envelope(fields, "messages", [system, *self.encoded(request.messages)], options=options)
+        body = self.envelope(fields, "messages", [system, *self.encoded(request)], options=options)
         # Servers that don't know `truncate` would drop the oldest messages and say nothing.
-        if len(body) > window * _MOST_BYTES_A_TOKEN:
+        if len(body) > (room := window * _MOST_BYTES_A_TOKEN) and len(_IMAGES.sub(b"", body)) > room:
             raise ModelError(f"The conversation doesn't fit the window of {window:,} tokens.", "overflow")
         return body
 
@@ -121,11 +124,23 @@ class Ollama(Adapter):
             return [message | {"tool_calls": calls}]
         return [message] if reply.text.strip() else []
 
-    def encode_results(self, results: Results) -> list[Json]:
-        return [
+    def encode_note(self, text: str, files: Sequence[File]) -> Json:
+        """Ollama takes no PDF, so one goes as its text and a picture of each page."""
+        images = []
+        for file in files:
+            if file.media_type == PDF:
+                text += f"\n\nThe text of the PDF:\n{Secrets().mask(text_of_pages(file.data))}"
+                images += [File("image/jpeg", page).base64 for page in pictures_of_pages(file.data)]
+            else:
+                images.append(file.base64)
+        return {"role": "user", "content": text} | ({"images": images} if images else {})
+
+    def encode_results(self, answers: Answers) -> list[Json]:
+        results = [
             {"role": "tool", "tool_name": call.name, "tool_call_id": call.id, "content": result_text(result)}
-            for call, result in results.answers
+            for call, result, _ in answers
         ]
+        return [*results, *self.files_apart(answers)]
 
 
 def installed_model() -> str | None:

@@ -1,11 +1,12 @@
 """Chat Completions, as spoken by vLLM, llama.cpp, OpenRouter, DeepSeek, Gemini and others."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sprag.core.messages import Call, ModelError, Reply, Request, Results
-from sprag.models.adapter import Assembler, Json, dump
+from sprag.core.messages import Call, ModelError, Reply, Request
+from sprag.media import PDF
+from sprag.models.adapter import Answers, Assembler, File, Json, dump
 from sprag.models.failures import ended_early, from_body, refusal, unknown_stop
 from sprag.models.openai_common import OpenAIAdapter, call_id, function, read_usage, result_text
 
@@ -128,16 +129,19 @@ class OpenAIChat(OpenAIAdapter):
         tools = [{"type": "function", "function": function(tool)} for tool in request.tools]
         system = dump({"role": "system", "content": request.system}) if request.system else b""
         fields = {"stream_options": {"include_usage": True}, "tools": tools or None}
-        return self.envelope(fields, "messages", [system, *self.encoded(request.messages)])
+        return self.envelope(fields, "messages", [system, *self.encoded(request)])
 
     def encode_reply(self, reply: Reply) -> list[Json]:
         return [_assistant(reply)] if reply.text.strip() or reply.calls else []
 
-    def encode_results(self, results: Results) -> list[Json]:
-        return [
-            {"role": "tool", "tool_call_id": call_id(call), "content": result_text(result)}
-            for call, result in results.answers
+    def encode_note(self, text: str, files: Sequence[File]) -> Json:
+        return {"role": "user", "content": [{"type": "text", "text": text}, *map(_part, files)] if files else text}
+
+    def encode_results(self, answers: Answers) -> list[Json]:
+        results = [
+            {"role": "tool", "tool_call_id": call_id(call), "content": result_text(it)} for call, it, _ in answers
         ]
+        return [*results, *self.files_apart(answers)]
 
 
 def _assistant(reply: Reply) -> Json:
@@ -154,3 +158,9 @@ def _assistant(reply: Reply) -> Json:
     ]
     message = {"role": "assistant", "content": reply.text if reply.text.strip() else None, **native.get("message", {})}
     return message | {"tool_calls": calls} if calls else message
+
+
+def _part(file: File) -> Json:
+    if file.media_type == PDF:
+        return {"type": "file", "file": {"filename": "document.pdf", "file_data": file.url}}
+    return {"type": "image_url", "image_url": {"url": file.url, "detail": "high"}}

@@ -1,10 +1,11 @@
 """OpenAI's Responses API, with nothing stored on the server."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
-from sprag.core.messages import Call, ModelError, Reply, Request, Results
-from sprag.models.adapter import Assembler, Json, dump
+from sprag.core.messages import Call, ModelError, Reply, Request
+from sprag.media import PDF
+from sprag.models.adapter import Answers, Assembler, File, Json, dump
 from sprag.models.failures import ended_early, from_body, refusal, unknown_stop
 from sprag.models.openai_common import OpenAIAdapter, call_id, function, read_usage, result_text
 
@@ -76,7 +77,7 @@ class OpenAI(OpenAIAdapter):
     async def body(self, request: Request) -> bytes:
         tools = [{"type": "function", **function(tool), "strict": False} for tool in request.tools]
         fields = {"store": False, "instructions": request.system or None, "tools": tools or None}
-        return self.envelope(fields, "input", self.encoded(request.messages))
+        return self.envelope(fields, "input", self.encoded(request))
 
     def encode_reply(self, reply: Reply) -> list[Json]:
         plain = [{"role": "assistant", "content": reply.text}, *({"type": "function_call"} for _ in reply.calls)]
@@ -94,10 +95,13 @@ class OpenAI(OpenAIAdapter):
         _drop_trailing_reasoning(items)
         return items
 
-    def encode_results(self, results: Results) -> list[Json]:
+    def encode_note(self, text: str, files: Sequence[File]) -> Json:
+        return {"role": "user", "content": _content(text, files)}
+
+    def encode_results(self, answers: Answers) -> list[Json]:
         return [
-            {"type": "function_call_output", "call_id": call_id(call), "output": result_text(result)}
-            for call, result in results.answers
+            {"type": "function_call_output", "call_id": call_id(call), "output": _content(result_text(result), files)}
+            for call, result, files in answers
         ]
 
 
@@ -109,3 +113,13 @@ def _drop_trailing_reasoning(items: list[Json]) -> None:
 
 def _as_events(response: Json) -> list[Json]:
     return [{"type": "response.completed", "response": response}]
+
+
+def _content(text: str, files: Sequence[File]) -> str | list[Json]:
+    parts: list[Json] = [{"type": "input_text", "text": text}]
+    for file in files:
+        if file.media_type == PDF:
+            parts.append({"type": "input_file", "filename": "document.pdf", "file_data": file.url})
+        else:
+            parts.append({"type": "input_image", "image_url": file.url, "detail": "high"})
+    return parts if files else text

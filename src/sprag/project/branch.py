@@ -8,15 +8,16 @@ from pathlib import Path
 
 from sprag.errors import SpragError, UsageError
 from sprag.project.files import Project
-from sprag.util.git import Git, GitError
+from sprag.util.git import Git, GitError, Repository
 from sprag.util.paths import CACHES, HARNESS_FILES, child, from_root, private_folder, state_folder
 from sprag.util.programs import trusted_program
 from sprag.util.text import short_hash, some
 from sprag.workspace import Sandbox, open_workspace
+from sprag.workspace.dependencies import installed_in, lend_dependencies
 
 # It runs in the sandbox, since the model could have named a script of its own as a filter in .gitattributes.
 _COMMIT = """message=$1 branch=refs/heads/$2; shift 2
-git add -A . && git reset -q -- "$@" || exit
+git add -A --sparse . && git reset -q -- "$@" || exit
 git diff --cached --quiet || git commit -q --no-verify -m "$message" || exit
 git merge-base --is-ancestor "$branch" HEAD || { echo "the agent left for an unrelated commit"; exit 1; }
 git update-ref "$branch" HEAD"""
@@ -51,19 +52,40 @@ class Branch:
             self._git("worktree", "add", "--quiet", "-b", self.name, str(self.checkout), "HEAD")
         else:
             self._git("worktree", "add", "--quiet", str(self.checkout), self.name)
+        self._add_submodules(Path())
         seen = Project(self.project.root, self.project.workspace, self.checkout)
         seen.moved(self.project.workspace).mkdir(parents=True, exist_ok=True)
         for path in self._uncommitted():
             if not (copy := seen.moved(path)).exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(path, copy, follow_symlinks=False)
+        lend_dependencies(self.project.root, self.checkout)
         return seen
+
+    def _add_submodules(self, below: Path) -> None:
+        """Check out each submodule that the user has, from their own copy of it, so that this needs no network."""
+        folder = self.checkout / below
+        listing = ["config", "-z", "--file", ".gitmodules", "--get-regexp", r"^submodule\..*\.path$"]
+        listed = Repository.at(folder).ask(*listing) if (folder / ".gitmodules").is_file() else ""
+        for key, _, path in (entry.partition("\n") for entry in listed.split("\0") if entry):
+            name, source = key.removesuffix(".path"), self.project.root / below / path
+            if (source / ".git").exists() and (folder / path).is_dir() and not (folder / path / ".git").exists():
+                local = [f"{name}.url={source}", f"{name}.active=true", "protocol.file.allow=always"]
+                options = [word for setting in local for word in ("-c", setting)]
+                self._git(*options, "submodule", "--quiet", "update", "--checkout", "--", path, folder=folder)
+                self._add_submodules(below / path)
 
     def _uncommitted(self) -> list[Path]:
         folders = from_root(self.project.root, self.project.workspace)
         paths = [str(path) for folder in folders for name in HARNESS_FILES if (path := child(folder, name))]
         listed = self._git("ls-files", "-z", "--others", "--", *paths) if paths else ""
         return [self.project.root / name for name in listed.split("\0") if name and not name.endswith("/")]
+
+    def _is_as_the_user_has_it(self, submodule: Path) -> bool:
+        copy, theirs = (Repository.at(top / submodule) for top in (self.checkout, self.project.root))
+        if not (copy.folders and theirs.folders) or copy.without_programs().ask("status", "--porcelain"):
+            return False
+        return all(map(theirs.has_commit, copy.tips()))
 
     def has_uncommitted_work(self) -> bool:
         return bool(self._git("status", "--porcelain", "--untracked-files=no"))
@@ -76,14 +98,22 @@ class Branch:
         lent = [name for name in names if _same(self.project.root / name, self.checkout / name)]
         subject = " ".join(task.split())[:70] if status == "completed" else f"Unfinished: {' '.join(task.split())[:58]}"
         with open_workspace(self.checkout, self.checkout, sandbox, f"{self.run_id}~branch") as workspace:
-            args = [f"{subject}\n\nSprag run {self.run_id}: {status}.", self.name, *(lent or [".git"])]
+            args = [
+                f"{subject}\n\nSprag run {self.run_id}: {status}.",
+                self.name,
+                ".git",
+                *lent,
+                *installed_in(self.project.root),
+            ]
             output = asyncio.run(workspace.run(_COMMIT, timeout=600, args=args))
         if output.exit_code != 0:
             raise SpragError(f"The work is not on {self.name} ({output.text.strip()}). It is in {self.checkout}.")
-        others = self._git("ls-files", "-z", "--others", folder=self.checkout).split("\0")
+        installed = [f":(exclude,literal){name}" for name in installed_in(self.project.root)]
+        others = self._git("ls-files", "-z", "--others", "--", ".", *installed, folder=self.checkout).split("\0")
         ignored = [name for name in others if name and name not in lent and not CACHES & set(Path(name).parts)]
         # A commit holds only a pointer to a repository inside this one.
-        nested = [str(path.parent.relative_to(self.checkout)) for path in self.checkout.glob("*/**/.git")]
+        inner = [path.parent.relative_to(self.checkout) for path in self.checkout.glob("*/**/.git")]
+        nested = [str(folder) for folder in inner if not self._is_as_the_user_has_it(folder)]
         if ignored or nested:
             self._git("switch", "--quiet", "--detach", folder=self.checkout)
             return f"The work is on the branch {self.name}, except for {some(nested + ignored)}. See {self.checkout}."

@@ -1,6 +1,8 @@
 """`sprag doctor`: what works here, and the remedy for what doesn't."""
 
 import asyncio
+import os
+import secrets
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,15 +16,18 @@ from sprag.layers.mcp.connection import Connection
 from sprag.project.files import Project
 from sprag.project.loading import Options, connect, sandbox_for
 from sprag.project.offline_hooks import try_hook
+from sprag.util.paths import claude_folder, from_root, read_document, read_text
 from sprag.util.programs import trusted_program
-from sprag.util.text import Secrets, clip
+from sprag.util.text import Secrets, clip, some
+from sprag.workspace import open_workspace
 from sprag.workspace.boundary import check_workspace
-from sprag.workspace.sandbox import choose_tier
+from sprag.workspace.sandbox import choose_tier, obstacle_to_bubblewrap, trial
+from sprag.workspace.setup_files import SetupFiles, plugins
 
-_WEAKER = {
-    "landlock": "Install bubblewrap: it also hides .env files, and lets tests use a loopback server.",
-    "off": "Commands run unconfined. Remove the setting that turns the sandbox off.",
-}
+_UNCONFINED = "Commands run unconfined. Remove the setting that turns the sandbox off."
+_NO_HOSTS = "It can't allow the network by host, so you are asked for each command that needs it."
+_USED_FIELDS = {"name", "description", "when_to_use", "disable-model-invocation", "tools", "disallowedtools"}
+_MERELY_DESCRIPTIVE = {"argument-hint", "license", "metadata", "compatibility", "color", "version", "user-invocable"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ def diagnose(project: Project, options: Options) -> Iterator[Finding]:
         "settings": _settings,
         "model": _model,
         "sandbox": _sandbox,
+        "your set-up": _setup,
         "hooks": _hooks,
         "Claude Code hooks": _claude,
         "MCP": _mcp,
@@ -77,11 +83,61 @@ def _model(project: Project, options: Options) -> Iterator[Finding]:
 
 def _sandbox(project: Project, options: Options) -> Iterator[Finding]:
     check_workspace(project.workspace)
-    tier = choose_tier(sandbox_for(project.settings, options).tier, project.workspace)
-    yield Finding("sandbox", "warning" if tier.name in _WEAKER else "ok", tier.name, _WEAKER.get(tier.name, ""))
+    tier = choose_tier(sandbox_for(project, options).tier, project.workspace)
+    if tier.name == "off":
+        yield Finding("sandbox", "warning", tier.name, _UNCONFINED)
+    elif tier.name == "landlock":
+        bwrap = trusted_program("bwrap", project.workspace)
+        why = (
+            f" bubblewrap fails: {failure}" if bwrap and isinstance(failure := trial("bubblewrap", bwrap), str) else ""
+        )
+        yield Finding(
+            "sandbox", "warning", f"landlock, which has no loopback. {_NO_HOSTS}{why}", obstacle_to_bubblewrap(bwrap)
+        )
+    elif not tier.has_namespaces:
+        remedy = obstacle_to_bubblewrap(trusted_program("bwrap", project.workspace)) if sys.platform == "linux" else ""
+        yield Finding("sandbox", "warning", f"{tier.name}. {_NO_HOSTS}", remedy)
+    else:
+        yield Finding("sandbox", "ok", tier.name)
     if Path(sys.prefix).resolve().is_relative_to(project.workspace):
         detail = "Sprag is installed inside the workspace, where the agent could change it."
         yield Finding("sandbox", "warning", detail, "Install it elsewhere, with pipx or `uv tool install`.")
+
+
+def _setup(project: Project, options: Options) -> Iterator[Finding]:
+    """What comes along from the user's machine and their other agents, and what doesn't."""
+    skipped: list[str] = []
+    sandbox = sandbox_for(project, options)
+    with open_workspace(project.workspace, project.root, sandbox, f"probe-{secrets.token_hex(4)}") as workspace:
+        found = SetupFiles(workspace, skipped.append)
+        files = [
+            *found.personal(),
+            *(it for top in from_root(project.root, project.workspace) for it in found.in_folder(top)),
+        ]
+        files += found.rules()
+        files += [imported for path in files for imported in found.imports(path, read_text(path))]
+        skills, agents = found.skills(), found.agents()
+        withheld = [str(path) for path in workspace.shell.home.withheld]
+    kinds = {
+        "instructions": [os.path.relpath(it) for it in dict.fromkeys(files)],
+        "skills": skills,
+        "subagents": agents,
+    }
+    yield from (Finding(kind, "ok", some(list(names))) for kind, names in kinds.items() if names)
+    if withheld:
+        yield Finding("credentials", "ok", f"Commands get these without their secrets: {some(withheld)}.")
+    for it in (*skills.values(), *agents.values()):
+        if unused := sorted(it.document.fields.keys() - _USED_FIELDS - _MERELY_DESCRIPTIVE):
+            skipped.append(f"In {it.path}, these have no effect: {', '.join(unused)}.")
+    if names := project.claude.withheld:
+        skipped.append(f"Of the `env` in Claude Code's settings, commands don't get: {some(names)}.")
+    personal = claude_folder() / "settings.json"
+    if personal.is_file() and read_document(personal).get("hooks"):
+        skipped.append(f"The hooks in {personal} don't run. Only the project's do.")
+    for prefix, folder in plugins(project.root):
+        if parts := [name for name in ("hooks", ".mcp.json") if (folder / name).exists()]:
+            skipped.append(f"Of the plugin {prefix[:-1]}, these are not loaded: {', '.join(parts)}.")
+    yield from (Finding("skipped", "warning", text) for text in dict.fromkeys(skipped))
 
 
 def _hooks(project: Project, options: Options) -> Iterator[Finding]:

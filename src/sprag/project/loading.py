@@ -23,6 +23,7 @@ from sprag.project.files import Project
 from sprag.project.settings import HookTable, Settings
 from sprag.workspace import Sandbox
 from sprag.workspace.boundary import TierName
+from sprag.workspace.dependencies import installed_in
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def load_agent(
         workspace=project.moved(project.workspace),
         project=project.moved(project.root),
         layers=[*layers, *last],
-        sandbox=sandbox or sandbox_for(settings, options),
+        sandbox=sandbox or sandbox_for(project, options),
         settings={
             "project": str(project.root),
             "workspace": str(project.workspace),
@@ -156,10 +157,14 @@ def connect(options: Options, settings: Settings) -> models.Adapter:
     return model
 
 
-def sandbox_for(settings: Settings, options: Options) -> Sandbox:
+def sandbox_for(project: Project, options: Options) -> Sandbox:
+    settings = project.settings
     tier = (
         "off" if "sandbox" in options.without else os.environ.get("SPRAG_SANDBOX", "").lower() or settings.sandbox.tier
     )
     if tier not in get_args(TierName):
         raise UsageError(f"SPRAG_SANDBOX is {tier!r}. Choose from: {', '.join(get_args(TierName))}.")
-    return Sandbox(**settings.sandbox.model_dump(exclude={"tier"}), tier=cast(TierName, tier))
+    fields = settings.sandbox.model_dump(exclude={"tier"})
+    if project.checkout and options.branch:
+        fields["read"] += [project.root / name for name in installed_in(project.root)]
+    return Sandbox(**fields, tier=cast(TierName, tier), variables=project.claude.env)

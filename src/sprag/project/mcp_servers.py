@@ -58,7 +58,12 @@ class McpFile:
     @classmethod
     def load(cls, path: Path, project: Path) -> Self:
         try:
-            entries = _File.model_validate(read_document(path) or {"mcpServers": {}}).servers
+            document = read_document(path)
+            # A plugin's file has the servers at its top.
+            is_bare = isinstance(document, dict) and all(
+                isinstance(it, dict) and {"command", "url"} & set(it) for it in document.values()
+            )
+            entries = _File.model_validate({"mcpServers": document} if is_bare else document).servers
         except ValidationError as error:
             raise invalid(path, error) from None
         file = cls()

@@ -34,12 +34,14 @@ def matching_files(project: Project, globs: Sequence[str]) -> list[str]:
     return found[:_MOST_FILES]
 
 
-def try_hook(project: Project, table: HookTable) -> tuple[Outcome, Output]:
-    """Run one of the project's hooks on its files as they are."""
-    files = matching_files(project, table.files or ["*"]) if table.on == "after_edit" else []
+def try_hook(
+    project: Project, table: HookTable, sandbox: Sandbox | None = None, files: Sequence[str] = ()
+) -> tuple[Outcome, Output]:
+    """Run one of the project's hooks on some files, by default all that concern it."""
+    files = (files or matching_files(project, table.files or ["*"])) if table.on == "after_edit" else []
     event = HookEvent(table.on, "trial", (table.tool or [SHELL])[0], {"command": "true"}, files=files, answer="")
     hook = table.hook(project.hook_folder)
-    output = asyncio.run(run_hook(project, hook, event, project.hook_folder))
+    output = asyncio.run(run_hook(project, hook, event, project.hook_folder, sandbox))
     return hook.outcome(output)[0], output
 
 
@@ -57,7 +59,7 @@ def run_guard(
 async def run_hook(
     project: Project, hook: Hook, event: HookEvent, folder: Path, sandbox: Sandbox | None = None
 ) -> Output:
-    sandbox = sandbox or sandbox_for(project.settings, Options())
+    sandbox = sandbox or sandbox_for(project, Options())
     root, top = project.moved(project.workspace), project.moved(project.root)
     with open_workspace(root, top, sandbox, f"probe-{secrets.token_hex(4)}") as workspace:
         output = await hook.run_command(workspace, event, folder, read_only=False)

@@ -1,21 +1,18 @@
-"""`sprag init`: a short AGENTS.md, and a sprag.toml with the checks that pass today."""
+"""`sprag init`: a short AGENTS.md, and a sprag.toml with the checks that work today."""
 
-from collections.abc import Iterator
+import tomllib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import tomlkit
 
+from sprag.errors import UsageError
+from sprag.project.candidates import try_candidates
 from sprag.project.files import Project
-from sprag.project.offline_hooks import matching_files, try_hook
 from sprag.project.settings import HookTable
-from sprag.util.paths import child, read_text
+from sprag.util.edits import in_style_of
+from sprag.util.text import counted
 
-_PYTHON_SYNTAX = """python3 -c '
-import ast, sys
-sys.tracebacklimit = 0
-for name in sys.argv[1:]:
-    ast.parse(open(name, "rb").read(), name)
-' "$@\""""
 _HEADER = """# Sprag's settings for this project. `sprag doctor` checks them.
 # model = "anthropic:claude-sonnet-5-6"
 
@@ -31,30 +28,40 @@ _AGENTS = """# {name}
 """
 
 
-def initialise(project: Project) -> Iterator[str]:
-    """Write whichever of the two files is missing, and report each thing done or left."""
-    hooks = project.settings.hooks
-    if existing := project.file("sprag.toml"):
-        yield f"Kept {existing}."
-    else:
-        hooks = []
-        for candidate in _candidates(project):
-            if any(hook.on == candidate.on for hook in hooks):
-                continue
-            outcome, output = try_hook(project, candidate)
-            command = candidate.run.splitlines()[0].removesuffix(" -c '")
-            if outcome == "passed":
-                hooks.append(candidate)
-                yield f'Added the hook "{candidate.name}" ({candidate.on}): it passes today.'
-            else:
-                last_lines = [*output.text.strip().splitlines()[-1:], *output.notes]
-                yield f"Left out `{command}`, which fails in the sandbox today. {' '.join(last_lines)}"
-        yield _create(project.workspace / "sprag.toml", _HEADER + "".join(map(_as_toml, hooks)))
+def initialise(project: Project, agrees: Callable[[str], bool] = lambda question: False) -> Iterator[str]:
+    """Write whichever of the two files is missing, and report each thing done or left.
 
-    if existing := project.file("AGENTS.md") or project.file("CLAUDE.md"):
-        yield f"Kept {existing}."
+    If there is a sprag.toml, the hooks that it lacks are added only if the user `agrees`.
+    """
+    hooks, new, existing = list(project.settings.hooks), [], project.file("sprag.toml")
+    for hook, problem in try_candidates(project, hooks):
+        command = hook.run.splitlines()[0].removesuffix(" -c '")
+        if problem:
+            yield f"Left out `{command}`: {problem}"
+        else:
+            new.append(hook)
+            verb = "Can add" if existing else "Added"
+            yield f'{verb} the hook "{hook.name}" ({hook.on}), `{command}`: it passes today, and fails on a fault.'
+    if existing is None:
+        yield _create(project.workspace / "sprag.toml", _HEADER + "".join(map(_as_toml, new)))
+    elif new and agrees(f"Add {counted(len(new), 'hook')} to {existing}?"):
+        before = existing.read_bytes().decode(errors="surrogateescape")
+        after = in_style_of(before, before.replace("\r\n", "\n").rstrip("\n") + "\n" + "".join(map(_as_toml, new)))
+        try:
+            tomllib.loads(after.removeprefix("\ufeff"))
+        except ValueError:
+            raise UsageError(
+                f"{existing} lists its hooks inline, so add these by hand:{after[len(before) :]}"
+            ) from None
+        existing.write_bytes(after.encode(errors="surrogateescape"))
+        yield f"Added {counted(len(new), 'hook')} to {existing}."
     else:
-        tests = [hook.run for hook in hooks if hook.on == "before_stop"]
+        yield f"Kept {existing}.{' To add those hooks, run: sprag init --yes' if new else ''}"
+
+    if instructions := project.file("AGENTS.md") or project.file("CLAUDE.md"):
+        yield f"Kept {instructions}."
+    else:
+        tests = [hook.run for hook in (*hooks, *new) if hook.name == "tests"]
         checking = f"Run the tests with `{tests[0]}`." if tests else "Run what you changed before you call it done."
         yield _create(project.workspace / "AGENTS.md", _AGENTS.format(name=project.workspace.name, checking=checking))
 
@@ -70,41 +77,3 @@ def _as_toml(hook: HookTable) -> str:
     if "\n" in hook.run:
         fields["run"] = tomlkit.string(hook.run, literal=True, multiline=True)
     return f"\n[[hooks]]\n{tomlkit.dumps(fields)}"
-
-
-def _candidates(project: Project) -> Iterator[HookTable]:
-    """Checks that might suit the project, the better one of each point first."""
-    folder = project.workspace
-
-    def mentions(name: str, text: str = "") -> bool:
-        return (path := child(folder, name)) is not None and text in f"\n{read_text(path)}"
-
-    def quick(name: str, run: str, files: str) -> HookTable:
-        return HookTable(name=name, on="after_edit", run=run, files=[files])
-
-    def tests(run: str) -> HookTable:
-        return HookTable(name="tests", on="before_stop", run=run)
-
-    if matching_files(project, ["*.py"]):
-        tools = next((f"{name}/bin/" for name in (".venv", "venv") if (folder / name / "bin").is_dir()), "")
-        if mentions("pyproject.toml", "[tool.ruff") or mentions("ruff.toml"):
-            yield quick("lint", f'{tools}ruff check --quiet "$@"', "*.py")
-        yield quick("syntax", _PYTHON_SYNTAX.replace("python3", f"{tools}python3"), "*.py")
-        if matching_files(project, ["test_*.py", "*_test.py"]):
-            yield tests(f"{tools}python3 -m pytest -q --tb=short -p no:cacheprovider")
-            if any("unittest" in read_text(folder / name) for name in matching_files(project, ["/test_*.py"])):
-                yield tests(f"{tools}python3 -m unittest -q")
-    if mentions("tsconfig.json"):
-        yield quick("types", "node_modules/.bin/tsc --noEmit", "*.ts")
-    if matching_files(project, ["*.js"]):
-        yield quick("syntax", 'for file in "$@"; do node --check "$file" || exit; done', "*.js")
-    if mentions("package.json", '"test"'):
-        yield tests("npm test --silent")
-    if mentions("Cargo.toml"):
-        yield quick("check", "cargo check --quiet", "*.rs")
-        yield tests("cargo test --quiet")
-    if mentions("go.mod"):
-        yield quick("vet", "go vet ./...", "*.go")
-        yield tests("go test ./...")
-    if mentions("Makefile", "\ntest:"):
-        yield tests("make test")

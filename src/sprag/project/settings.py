@@ -18,14 +18,20 @@ from sprag.layers.budget import MAX_COST, MAX_STEPS
 from sprag.util.documents import AnyCase, OneOrMore, Table, Text, Version
 from sprag.util.paths import matcher
 from sprag.workspace.boundary import TierName
+from sprag.workspace.hosts import split_host
 
 Texts = Annotated[list[Text], OneOrMore]
-_TOOLS = [tool.name for tool in BUILT_IN] + ["delegate", "ask_user", "load_skill"]
+_TOOLS = [tool.name for tool in BUILT_IN] + ["delegate", "ask_user", "load_skill", "job", "todo"]
 
 
 def _valid_globs(globs: list[str]) -> list[str]:
     matcher(globs)
     return globs
+
+
+def _valid_host(pattern: str) -> str:
+    split_host(pattern)
+    return pattern.strip().lower()
 
 
 def _known_tool(name: str) -> str:
@@ -81,6 +87,7 @@ class ApprovalsTable(Table):
 
 class SandboxTable(Table):
     network: bool = False
+    hosts: Annotated[list[Annotated[str, AfterValidator(_valid_host)]], OneOrMore] = Field(default=[])
     read: Texts = Field(default=[])
     write: Texts = Field(default=[])
     env: Texts = Field(default=[])

@@ -15,8 +15,9 @@ from sprag.checks.guard import Guard, only_in
 from sprag.core.effects import Effect, FileEffect
 from sprag.core.events import RunResumed
 from sprag.core.history import History
-from sprag.core.messages import Call, Message, Reply, Results, ToolResult
+from sprag.core.messages import Call, Message, Reply, Results, Text, ToolResult, media_in
 from sprag.errors import UsageError
+from sprag.media import with_stand_ins
 from sprag.project import Project
 from sprag.ratchet.backtest import RecordedCall, RecordedRun
 from sprag.ratchet.cases import HERE, CaseTable, Conversation, Incident, StoredEffect, file_of
@@ -113,13 +114,18 @@ class CaseBuilder:
             if event.seq >= made.seq:
                 break
             history.apply(event)
-        for message in history.messages:
+        # A case is committed, so it keeps only the words for an image or a PDF.
+        pictures = {part: Text(part.text) for message in history.messages for part in media_in(message)}
+        for message in with_stand_ins(history.messages, pictures):
             if isinstance(message, Reply):
                 yield Reply(message.text, message.calls)
             elif isinstance(message, Results):
                 yield Results(tuple((call, self._result(call, result)) for call, result in message.answers))
-            elif message.source != "memory":
-                yield replace(message, preface="")
+            elif message.source not in ("memory", "orientation"):
+                # What the user attached may be private.
+                yield replace(
+                    message, content=message.parts[0].text + (f" {LEFT_OUT}" if message.parts[1:] else ""), preface=""
+                )
 
 
 def _essentials(effect: Effect, guard: Guard) -> StoredEffect:

@@ -20,9 +20,10 @@ from sprag.shell.files import scripts
 from sprag.util.markers import without_rules
 from sprag.util.paths import child, from_root, is_dependency, remove_folder
 from sprag.workspace import Sandbox
-from sprag.workspace.copies import Copy
+from sprag.workspace.copies import Copy, in_a_copy
+from sprag.workspace.dependencies import installed_in, lend_dependencies
 
-_HARNESS = ("AGENTS.md", "CLAUDE.md", "sprag.toml", ".claude", ".agents")
+_HARNESS = ("AGENTS.md", "CLAUDE.md", "CLAUDE.local.md", "sprag.toml", ".claude", ".agents")
 
 
 class _WithoutMcp(Project):
@@ -72,7 +73,13 @@ class TrialCopy:
     @contextmanager
     def duplicate(self) -> Iterator["TrialCopy"]:
         with Copy.temporary(self.project.root) as files:
-            shutil.copytree(self.files.root, files.root, symlinks=True, dirs_exist_ok=True)
+            lent = {str(self.files.root / name) for name in installed_in(self.project.root)}
+
+            def left_out(folder: str, names: list[str]) -> list[str]:
+                return [name for name in names if f"{folder}/{name}" in lent]
+
+            shutil.copytree(self.files.root, files.root, symlinks=True, ignore=left_out, dirs_exist_ok=True)
+            lend_dependencies(self.project.root, files.root)
             with closing(TrialCopy(replace(self.project, checkout=files.root), self.sandbox, files)) as duplicate:
                 yield duplicate
 
@@ -102,7 +109,8 @@ def trial_copy(
             files.new_repository()
             files.git.run("add", "--all")
             files.git.run("commit", "--quiet", "--allow-empty", "--message=Start")
-        with closing(TrialCopy(seen, _sandbox(project, files.link_dependencies()), files)) as copy:
+        sandbox = in_a_copy(sandbox_for(project, Options()), project.root, lend_dependencies(project.root, files.root))
+        with closing(TrialCopy(seen, sandbox, files)) as copy:
             yield copy
 
 
@@ -166,10 +174,3 @@ def _scrub(root: Path, hidden: HiddenRules) -> None:
                 text = path.read_bytes().decode(errors="surrogateescape")
                 if (scrubbed := hidden.scrub(text)) != text:
                     path.write_bytes(scrubbed.encode(errors="surrogateescape"))
-
-
-def _sandbox(project: Project, borrowed: Sequence[Path]) -> Sandbox:
-    """The project's sandbox with no further folder writable, so that a trial leaves nothing behind."""
-    own = sandbox_for(project.settings, Options())
-    readable = [(project.root / Path(name).expanduser()).resolve() for name in (*own.read, *own.write)]
-    return replace(own, read=[*readable, *borrowed], write=())

@@ -1,5 +1,6 @@
 """One trial: a case run in a scratch copy, from its start or forked just before the mistake."""
 
+import re
 import secrets
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -22,7 +23,7 @@ from sprag.project.loading import connect
 from sprag.project.offline_hooks import run_hook
 from sprag.ratchet.cases import Case, Conversation, placed
 from sprag.ratchet.trial_copy import HiddenRules, TrialCopy
-from sprag.util.paths import child, remove_folder, run_folder
+from sprag.util.paths import child, is_dependency, remove_folder, run_folder
 from sprag.util.text import clip, map_strings
 
 NOBODY = "Nobody can answer here. Go on without it."
@@ -194,4 +195,13 @@ async def _check(case: Case, copy: TrialCopy, trial: Trial) -> None:
     output = await run_hook(
         copy.project, Hook("check", event.on, case.table.check), event, copy.workspace, copy.sandbox
     )
-    trial.checked = output.exit_code == 0
+    if output.exit_code in (126, 127) and _lacks_a_tool(output.text):
+        trial.void = f"its check can't start: {clip(output.text.strip(), 200)}"
+    else:
+        trial.checked = output.exit_code == 0
+
+
+def _lacks_a_tool(output: str) -> bool:
+    """Whether what didn't start is a program of the machine or a dependency, and not one that the agent was to make."""
+    names = re.findall(r"^bash: line \d+: ([^:\n]+): ", output, re.MULTILINE)
+    return any("/" not in name or name.startswith("/") or is_dependency(name) for name in names)

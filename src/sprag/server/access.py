@@ -20,7 +20,7 @@ MAX_BODY = 1_000_000
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 # Nothing that a model or a tool wrote can load a script, or an image from elsewhere.
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",

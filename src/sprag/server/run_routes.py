@@ -5,13 +5,14 @@ from dataclasses import asdict
 from itertools import islice
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Header, HTTPException, Query, Response
 from fastapi.responses import JSONResponse
 
 from sprag.checks.people import Questions
 from sprag.core.events import RunEnded
 from sprag.core.history import Summary
 from sprag.errors import Conflict
+from sprag.media import PDF
 from sprag.server.shapes import PROBLEMS, Approval, Message, Number, RunPage, RunView, Status, Submission
 from sprag.server.state import ServerState
 from sprag.server.streams import EventStream, frames
@@ -88,7 +89,7 @@ def _add_ordering(router: APIRouter, serving: ServerState) -> None:
     @router.post("/api/runs/{id}/approvals", status_code=202, responses=PROBLEMS)
     async def give_approval(id: str, body: Approval) -> RunView:
         """Allow or refuse the call that the run waits on."""
-        await serving.session(id).answer(body.approve, body.message, body.question)
+        await serving.session(id).answer(body.approve, body.message, body.question, body.scope)
         return RunView.of(serving.find(id))
 
     @router.post("/api/runs/{id}/resume", status_code=202, responses=PROBLEMS)
@@ -119,6 +120,14 @@ def _add_files(router: APIRouter, serving: ServerState) -> None:
         )
         files = await asyncio.to_thread(lambda: list(islice(found, offset, None)))
         return [FileDiff(file.path, file.status, valid(clip(file.diff, _LONGEST_DIFF))) for file in files]
+
+    @router.get("/api/runs/{id}/media/{blob}", response_class=Response, responses=PROBLEMS)
+    async def get_media(id: str, blob: str) -> Response:
+        """An image or a PDF of the run's, as the model was shown it."""
+        if blob not in journal.media_of(serving.find(id).id) or not (found := journal.load([blob])):
+            raise HTTPException(404, "The run has no such file.")
+        kinds = {b"\x89": "image/png", b"\xff": "image/jpeg"}
+        return Response(found[blob], media_type=kinds.get(found[blob][:1], PDF))
 
     @router.post("/api/runs/{id}/apply", response_model=Application, responses=PROBLEMS)
     async def apply_changes(id: str) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictBool
 
-from sprag.core.events import Asked
+from sprag.core.events import Asked, Scope
 from sprag.core.history import Summary
 from sprag.core.messages import Usage
 
@@ -31,6 +31,7 @@ class Approval(Body):
     approve: StrictBool = Field(validation_alias=AliasChoices("approve", "approved"))
     message: Short = ""
     question: Number | None = Field(None, description="The `seq` of the question shown. Any other is then refused.")
+    scope: Scope = Field("run", description="How long a yes to a host or a path holds.")
 
 
 class LessonRequest(Body):
@@ -59,6 +60,7 @@ class RunView(BaseModel):
     status: Status
     reason: str
     unchecked: bool = Field(description="The run completed, and no stop check passed its work.")
+    planning: bool = Field(description="Nothing can be written until an approval accepts the plan.")
     model: str
     steps: int
     usage: Usage

@@ -11,14 +11,17 @@ from typing import Annotated
 from pydantic import Field
 
 from sprag.core.effects import of_edit
-from sprag.core.messages import Call, ToolResult
+from sprag.core.messages import Call, Text, ToolResult
 from sprag.core.run import SMALL_RESULT, Run
 from sprag.core.tool import Tool, tool
 from sprag.errors import ToolError
+from sprag.media import LARGEST_FILE, MOST_PAGES, is_media, stored
 from sprag.tools.effects import EDIT, WRITE
 from sprag.tools.seen import is_news, seen
 from sprag.util.edits import in_style_of, replace_text
 from sprag.util.text import MASK, counted
+from sprag.workspace.boundary import READ, OutOfReach
+from sprag.workspace.denials import repository_around
 
 CHANGED_MEANWHILE = (
     "{path} was not written, because it has changed since you last saw it, and that change would be lost. "
@@ -35,13 +38,22 @@ Positive = Annotated[int, Field(ge=1)]
 async def read_file(
     run: Run, call: Call, path: str, offset: Annotated[int, Field(ge=0)] = 1, limit: Positive = 2000
 ) -> ToolResult:
-    """Read a text file.
+    """Read a text file, an image or a PDF. Each line of text comes after its number and a tab.
 
     Args:
-        offset: The first line, counted from 1.
-        limit: How many lines.
+        offset: The first line, or page of a PDF, counted from 1.
+        limit: How many.
     """
-    real = _existing(run.files.locate(path, call=call), path)
+    try:
+        real = _existing(run.files.locate(path, call=call), path)
+    except OutOfReach as error:
+        other = repository_around(error.path, run.files.root)
+        return ToolResult(str(error), is_error=True, wanted=(f"{READ}{other}",) if other else ())
+    with real.open("rb") as file:
+        if is_media(start := file.read(64)):
+            data, pages = start + file.read(LARGEST_FILE), min(limit, MOST_PAGES)
+            media = await asyncio.to_thread(stored, run.journal, path, data, first_page=max(offset, 1), pages=pages)
+            return ToolResult((Text(""), media))
     room = await run.room_for_a_result() if real.stat().st_size > SMALL_RESULT else SMALL_RESULT
 
     content = await asyncio.to_thread(real.read_bytes) if real.stat().st_size <= LARGEST_EDIT else None
@@ -49,8 +61,14 @@ async def read_file(
     if content is None:
         return ToolResult(page)
     # A change is seen by reading the whole file, or the last page of one that takes several.
-    is_whole = not _GOES_ON.search(page[-80:]) and (offset <= 1 or len(content) > room - 100 or offset > 2000)
+    is_whole = not _GOES_ON.search(page[-80:]) and (
+        offset <= 1 or _numbered_size(content) > room - 100 or offset > 2000
+    )
     return ToolResult(page, seen=seen(run, real, content) if is_whole or not is_news(run, real, content) else None)
+
+
+def _numbered_size(content: bytes) -> int:
+    return len(content) + sum(len(str(number)) + 1 for number in range(1, min(content.count(b"\n"), 2000) + 2))
 
 
 def _page(run: Run, real: Path, path: str, offset: int, limit: int, room: int) -> str:
@@ -69,13 +87,14 @@ def _page(run: Run, real: Path, path: str, offset: int, limit: int, room: int) -
                 continue
             if len(line) > longest:
                 line = f"{run.mask(line)[:longest]}[... the line goes on; see the rest with run_bash]\n"
+            line = f"{number}\t{line}"
             if len(lines) == limit or size + len(line) > room:
                 return f"{''.join(lines)}[The file goes on. Read again with offset={number}.]"
             lines.append(line)
             size += len(line)
     if not lines and number:
         raise ToolError(f"{path} has only {number} lines.")
-    return "".join(lines) if "".join(lines).strip() else f"({path} is {'blank there' if number else 'empty'}.)"
+    return "".join(lines) or f"({path} is empty.)"
 
 
 def _write_file(run: Run, call: Call, path: str, content: str) -> ToolResult:

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 
 from sprag.errors import ToolError
 
@@ -48,7 +49,9 @@ def nearest(text: str, old: str) -> str:
         return " Read the file again."
     start = stripped.index(close[0])
     shown = "\n".join(line[:500] for line in lines[start : start + min(len(wanted), 30)])
-    return f" The nearest text is at line {start + 1}:\n{shown}"
+    unseen = [it for it in dict.fromkeys(shown) if it not in old and not it.isascii() and not it.isprintable()]
+    names = ", ".join(f"U+{ord(it):04X} {unicodedata.name(it, 'invisible')}" for it in unseen[:5])
+    return f" The nearest text is at line {start + 1}{f', and has an invisible {names}' if names else ''}:\n{shown}"
 
 
 def in_style_of(before: str, content: str) -> str:

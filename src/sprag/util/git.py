@@ -14,8 +14,8 @@ from sprag.util.text import as_text
 # The whole environment for git on Sprag's own repositories, where no setting of the user's may apply.
 _ISOLATED = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
 _ISOLATED["GIT_ALLOW_PROTOCOL"] = "none"
-# Through each of these, a later git command of the user's could be made to run code outside the sandbox.
-_STEERING = ("config", "config.worktree", "commondir", "hooks")
+# Through each of these, a later git command could be made to run code outside the sandbox, or to read there.
+_STEERING = ("config", "config.worktree", "commondir", "hooks", "objects/info/alternates")
 _INNER = ("worktrees/*/HEAD", "modules/*/HEAD", "modules/*/*/HEAD", "modules/*/*/*/HEAD")
 _REPOSITORY_VARIABLES = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY"}
 
@@ -106,6 +106,21 @@ class Repository(Git):
             files.append(Path(os.path.normpath(self.root / hooks)))
         return files
 
+    def borrowed_objects(self) -> list[Path]:
+        """The folders of other repositories' objects that this one reads, as after `git clone --shared`."""
+        if not any((folder / "objects/info/alternates").exists() for folder in self.folders):
+            return []
+        counts = self.ask("-c", "core.quotePath=false", "count-objects", "-v").splitlines()
+        folders = [Path(line.removeprefix("alternate: ")) for line in counts if line.startswith("alternate: /")]
+        return [folder for folder in folders if folder.name == "objects"]
+
+    def without_programs(self) -> Self:
+        """git with no hooks and no filters, which may be the workspace's own scripts."""
+        filters = {key.rpartition(".")[0] for _, key, _ in self.settings() if key.startswith("filter.")}
+        off = [f"{name}.{setting}" for name in filters for setting in ("clean=", "process=", "required=false")]
+        options = [word for setting in (f"core.hooksPath={os.devnull}", *off) for word in ("-c", setting)]
+        return replace(self, options=(*self.options, *options))
+
     def worktree_links(self) -> list[Path]:
         """The `.git` file of each of the repository's linked worktrees."""
         records = [record for folder in self.folders[-1:] for record in folder.glob("worktrees/*/gitdir")]
@@ -115,7 +130,10 @@ class Repository(Git):
     def forget_worktrees_in(self, folder: Path) -> None:
         """Unregister the worktrees in a folder that is about to go, so that their branches are free again."""
         for record in [record for common in self.folders[-1:] for record in common.glob("worktrees/*/gitdir")]:
-            if os.fsdecode(record.read_bytes()).startswith(f"{folder}/") and not record.parent.is_symlink():
+            path = os.fsdecode(record.read_bytes()).strip()
+            # A sandbox may show the folder as /tmp.
+            is_shown = path.startswith("/tmp/") and not os.path.lexists(path) and (folder / path[5:]).is_file()
+            if (path.startswith(f"{folder}/") or is_shown) and not record.parent.is_symlink():
                 shutil.rmtree(record.parent, ignore_errors=True)
 
     def resolve(self, name: str) -> str:

@@ -17,7 +17,17 @@ from pathspec import GitIgnoreSpec
 from sprag.errors import UsageError
 from sprag.util.text import short_hash
 
-HARNESS_FILES = ("sprag.toml", ".sprag", "AGENTS.md", "CLAUDE.md", ".mcp.json", ".claude", ".agents")
+HARNESS_FILES = (
+    "sprag.toml",
+    ".sprag",
+    "AGENTS.md",
+    "CLAUDE.md",
+    "CLAUDE.local.md",
+    "AGENTS.override.md",
+    ".mcp.json",
+    ".claude",
+    ".agents",
+)
 # The one list of folders that hold no source. Build output has ordinary names, so it counts only if git ignores it.
 CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis"}
 INSTALLED = {".venv", "venv", "node_modules"}
@@ -56,6 +66,10 @@ def from_root(root: Path, folder: Path) -> list[Path]:
 
 def instructions_file(folder: Path) -> Path | None:
     return child(folder, "AGENTS.md") or child(folder, "CLAUDE.md")
+
+
+def claude_folder() -> Path:
+    return Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude").expanduser()
 
 
 def is_dependency(path: str | PurePath) -> bool:
@@ -147,3 +161,10 @@ def locked(path: Path, *, shared: bool = False, wait: bool = False) -> Iterator[
 def workspace_state(root: Path) -> Path:
     """The folder of a workspace's checkpoints and caches."""
     return state_folder() / "workspaces" / short_hash(root)
+
+
+def with_each_choice(glob: str) -> list[str]:
+    """A glob for each choice in a `{a,b}`."""
+    if not (choice := re.search(r"\{([^{}]*,[^{}]*)\}", glob)):
+        return [glob]
+    return [it for option in choice[1].split(",") for it in with_each_choice(glob.replace(choice[0], option, 1))][:100]

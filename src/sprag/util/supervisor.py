@@ -1,7 +1,8 @@
 """Runs one command, and ends every process that it started when it exits, or Sprag asks, or Sprag dies.
 
 A program of its own, on the standard library alone. Arguments: the descriptor of a socket to Sprag (or -1, to watch
-the parent process instead); a count; that many words of a command to run if Sprag dies; the command.
+the parent process instead); the descriptors of namespaces to enter; a count; that many words of a command to run if
+Sprag dies; the command.
 """
 
 import ctypes
@@ -69,8 +70,12 @@ def dismissed(line: int, code: int) -> bool:
 
 
 def main() -> None:
-    line, count = int(sys.argv[1]), int(sys.argv[2])
-    if_orphaned, command = sys.argv[3 : 3 + count], sys.argv[3 + count :]
+    line, count = int(sys.argv[1]), int(sys.argv[3])
+    if_orphaned, command = sys.argv[4 : 4 + count], sys.argv[4 + count :]
+    for namespace in map(int, sys.argv[2].split()):
+        if ctypes.CDLL(None, use_errno=True).setns(namespace, 0):
+            sys.exit(f"The sandbox could not be set up: {os.strerror(ctypes.get_errno())}")
+        os.close(namespace)
     parent = os.getppid()
     if line >= 0:
         os.set_inheritable(line, False)
@@ -89,6 +94,7 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     if not dismissed(line, code) and if_orphaned:
         os.execv(if_orphaned[0], if_orphaned)
+    sys.exit(code)
 
 
 if __name__ == "__main__":

@@ -139,6 +139,13 @@ def secrets_among(values: Mapping[str, str], is_in_source: Callable[[str], bool]
     return found
 
 
+def is_secret_variable(name: str, value: str) -> bool:
+    """Whether an environment variable may hold a credential, by its name or as one long random word."""
+    if value.lower() in ("", "0", "1", "true", "false"):
+        return False
+    return bool(_SECRET_NAME.search(name) or (re.fullmatch(r"[\w+=.-]{20,}", value) and _looks_random(value)))
+
+
 def _is_secret(name: str, value: str) -> bool:
     if not _can_hide_anywhere(value):
         return False

@@ -133,13 +133,13 @@ class QueuedSession(Session):
         super().__init__(queue.journal, id, lambda: queue.agent)
         self._queue = queue
 
-    async def _work(self, run: Run, agent: Agent, answer: Callable[[], str | None]) -> None:
+    async def _work(self, run: Run, agent: Agent, resumed: Callable[[Run], RunResumed]) -> None:
         if run.summary.queue != self._queue.name and (obstacle := self._queue.obstacle(run.summary)):
             raise Conflict(obstacle)
         if run.summary.status != "queued":
             self._queue.check_room()
-        if message := answer():
-            run.record(RunResumed(message=message))
+        if (event := resumed(run)).message:
+            run.record(event)
         for order in self.journal.orders(run.id):
             if order.message is None:
                 self.journal.drop(run.id, order)
@@ -149,7 +149,8 @@ class QueuedSession(Session):
         return self.summary.queue == self._queue.name
 
     async def _wake(self) -> None:
-        await self._queue.dispatcher.wake(self.id)
+        if self._takes_orders():
+            await self._queue.dispatcher.wake(self.id)
 
     def _feed(self) -> AbstractContextManager[Feed]:
         return nullcontext(self._queue.feed)

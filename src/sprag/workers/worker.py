@@ -14,7 +14,7 @@ from sprag.core.history import Summary
 from sprag.core.run import Listener, Run
 from sprag.errors import RunBusy, RunError, UsageError
 from sprag.journal import SqlJournal
-from sprag.layers.inbox import Inbox, deliver
+from sprag.layers.inbox import deliver
 from sprag.project import Options, Project, RunSettings
 from sprag.session import CANCELLED
 from sprag.workers.working_copy import fetch_outputs, working_copy
@@ -141,7 +141,7 @@ class Worker:
                 if agent.workspace and run.events(WorkspaceShipped):
                     agent = await held.enter_async_context(working_copy(run, agent))
                 held.enter_context(agent.attached(run))
-                await agent.work_on(run, RunResumed(), Inbox(self.journal))
+                await agent.work_on(run, RunResumed())
         except Exception as error:
             # The runner has recorded its own endings. What is left went wrong before it began, or took the run away.
             if not (isinstance(error, RunError) and error.run_id) or isinstance(error, RunBusy):

@@ -18,6 +18,7 @@ from sprag.util.text import batched, short_hash, some
 from sprag.workspace.apply import ChangedMeanwhile, apply
 from sprag.workspace.checkpoints import hold_workspace, objects_of
 from sprag.workspace.copies import Copy
+from sprag.workspace.dependencies import lend_dependencies
 from sprag.workspace.stored_tree import StoredTree, can_store, unapplied
 
 A_COPY = "You work in a copy of the project. These were not copied: {missing}."
@@ -42,15 +43,17 @@ async def working_copy(run: Run, agent: Agent) -> AsyncIterator[Agent]:
         marker.write_text(token := secrets.token_hex(8))
         before = run.summary.workspace
         run.record(WorkspaceBuilt(workspace=str(workspace), token=token))
-        _tell(run, before, workspace, lost, [name for name in shipped.left_out if not (copy.root / name).is_symlink()])
+        _tell(run, before, workspace, lost, [name for name in shipped.left_out if Path(name).name not in INSTALLED])
     run.before_recording.append(lambda event: _store_contents(run, workspace, event))
 
     def resolved(names: Sequence[str | Path]) -> list[Path]:
         return [(original / Path(name).expanduser()).resolve() for name in names]
 
-    borrowed = [*copy.link_dependencies(), *(folder / "objects" for folder in Repository.at(original).folders[-1:])]
-    read, write = [*resolved(agent.sandbox.read), *borrowed], resolved(agent.sandbox.write)
-    yield agent.at(workspace, copy.root, replace(agent.sandbox, read=read, write=write))
+    read, write = (
+        [*resolved(agent.sandbox.read), *lend_dependencies(original, copy.root)],
+        resolved(agent.sandbox.write),
+    )
+    yield agent.at(workspace, copy.root, replace(agent.sandbox, read=read, write=write, outside=False))
 
     if all(can_store(name, entry) and os.path.basename(name) != ".git" for name, entry in stored.project().items()):
         await asyncio.to_thread(copy.remove, workspace)
@@ -62,7 +65,7 @@ def _build(copy: Copy, stored: StoredTree, workspace: Path) -> list[str]:
     tree = stored.project()
     copy.fill({name: entry for name, entry in tree.items() if can_store(name, entry)}, stored)
     copy.share_history(stored.shipped.commit)
-    copy.link_dependencies()
+    lend_dependencies(copy.original, copy.root)
     workspace.mkdir(parents=True, exist_ok=True)
     return [os.path.relpath(copy.root / name, workspace) for name, entry in tree.items() if not can_store(name, entry)]
 

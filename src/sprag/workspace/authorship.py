@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import stat
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -48,9 +49,12 @@ class _Written:
 
 
 class Authorship:
-    """The notes on one call or hook. If it is `guessed`, the writer of some change is unknown."""
+    """The notes on one call or hook, or on a run's jobs. If it is `guessed`, the writer of some change is unknown."""
 
-    def __init__(self, store: "CheckpointStore", *, recovering: bool = False) -> None:
+    def __init__(self, store: "CheckpointStore", *, recovering: bool = False, of_jobs: bool = False) -> None:
+        self.of_jobs = of_jobs
+        # Jobs write at any time, each heard by a thread of its own.
+        self.turn = threading.RLock()
         self.guessed = self.git_ran = False
         self.git: list[GitChange] = []
         # A file outside the workspace that git had to write, and couldn't.
@@ -63,7 +67,7 @@ class Authorship:
         self._looked, self._room = 0.0, _MOST_REMEMBERED
         self._saved_over: list[Change] = []
         self._work_done: dict[int, tuple[int, float]] = {}
-        self._log = store.folder / "written.jsonl"
+        self._log = store.folder / ("written-by-jobs.jsonl" if of_jobs else "written.jsonl")
         if recovering:
             self._recover()
         else:
@@ -92,6 +96,10 @@ class Authorship:
 
     def note(self, accesses: Sequence[Access], pid: int, git: Command | None, *, may_destroy: bool) -> str | None:
         """Note what a process is about to do. If that would destroy something for good, name it instead."""
+        with self.turn:
+            return self._note_all(accesses, pid, git, may_destroy)
+
+    def _note_all(self, accesses: Sequence[Access], pid: int, git: Command | None, may_destroy: bool) -> str | None:
         by_git = git is not None and git.brings_files
         for access in accesses:
             if git:
@@ -129,12 +137,47 @@ class Authorship:
         written.by_git, written.last_by_git, written.settled = written.by_git or by_git, by_git, None
         written.inode, written.content = 0, None
         self._written[name], self._unsettled[name] = written, (pid, time.monotonic())
-        before = written.before and asdict(written.before)
-        self._append(["written", name, before, written.mark_before, written.by_git, by_git])
+        self._log_written(name, written)
         return True
+
+    def _log_written(self, name: str, written: _Written) -> None:
+        before = written.before and asdict(written.before)
+        self._append(["written", name, before, written.mark_before, written.by_git, written.last_by_git])
 
     def settle(self, *, everything: bool = False) -> None:
         """Settle the paths whose writes are over, or `everything`."""
+        with self.turn:
+            self._settle(everything)
+
+    def command_ended(self) -> None:
+        """Settle what a command wrote. Other jobs may still be writing."""
+        if self.of_jobs:
+            time.sleep(_SETTLE_AFTER)
+        self.settle(everything=not self.of_jobs)
+
+    @property
+    def has_news(self) -> bool:
+        with self.turn:
+            written = (self._mark(name) != it.mark_before for name, it in self._written.items())
+            return self.guessed or bool(self.git or self._saved_over) or any(written)
+
+    def start_afresh(self, now: Tree) -> None:
+        """Forget what has been recorded, and go on following the files that a job still has open."""
+        open_files = {name: it for name, it in self._written.items() if name in self._unsettled}
+        self._written, self._saved_over, self.git, self._room = open_files, [], [], _MOST_REMEMBERED
+        self._log.write_bytes(b"")
+        if self.guessed:
+            self.lose_track()
+        for name, written in open_files.items():
+            if not self._is_growing(name, now):
+                written.before, written.mark_before = now.get(name), self._mark(name)
+            self._log_written(name, written)
+
+    def _is_growing(self, name: str, now: Tree) -> bool:
+        """Whether a job is still writing a large file. Each state of it would have to be copied, so it waits."""
+        return self.of_jobs and name in self._unsettled and _needs_a_copy(now.get(name))
+
+    def _settle(self, everything: bool) -> None:
         now = time.monotonic()
         if not everything and now - self._looked < _SETTLE_AFTER:
             return
@@ -205,7 +248,7 @@ class Authorship:
             after = self._store.entry_now(name) if name in self._store.rescued else now.get(name)
             if not self.guessed and self._is_saved_over(name, written):
                 own |= {change.name: change for change in self._as_it_was_left(name, written)}
-            elif written.before != after:
+            elif written.before != after and not self._is_growing(name, now):
                 by_git = written.by_git if after else written.last_by_git
                 own[name] = replace(Change.of(name, written.before, after), by_git=by_git)
         return [*self._saved_over, *(own[name] for name in sorted(own))]

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -23,6 +23,8 @@ from sprag.util.paths import (
     prefixes,
     state_folder,
 )
+from sprag.util.programs import SUPERVISOR
+from sprag.util.text import as_text, passwords_in, secrets_among, values_in
 from sprag.workspace import toolchains
 from sprag.workspace.survey import matching, survey
 
@@ -57,8 +59,11 @@ _A_CREDENTIAL = re.compile(
     rb"""(?im)(secret|token|password|api_?key|access_key)["']?[ \t]*[:=][ \t]*["']?(?=[^\s"']{0,60}\d)[\w+/!@#.-]{10}"""
     rb"|secret access key"
 )
-# The permits that a check can give a call.
-DESTROY, ASKED_PATHS, GIT_BRINGS = "destroy", "asked paths", "git brings"
+# The permits that a check can give a call. With MAY_ASK, a command waits while a person is asked about a host.
+DESTROY, ASKED_PATHS, GIT_BRINGS, MAY_ASK = "destroy", "asked paths", "git brings", "may ask"
+NETWORK, OUTSIDE = "network", "outside"
+# These start the permits that name something, as in "host:example.com" and "read:/src/other-project".
+HOST, READ = "host:", "read:"
 # Stands in for a call that has yet to be approved, to learn where it would write.
 IF_APPROVED = Call("", "", approved=True, permits=(ASKED_PATHS,))
 _PART_OF_HARNESS = "it is part of the harness that you work in"
@@ -67,20 +72,26 @@ _PART_OF_HARNESS = "it is part of the harness that you work in"
 REFUSAL = r"Read-only file system|Permission denied|Operation not permitted|Device or resource busy|EACCES|EROFS"
 OFFLINE = (
     r"Network is unreachable|failure in name resolution|Could not resolve|Name or service not known|EAI_AGAIN|"
-    r"ENOTFOUND|ENETUNREACH|Connection refused|Failed to connect|Couldn't connect|Could not connect|dns error|"
+    r"ENOTFOUND|ENETUNREACH|dns error|UnknownHostException|"
     r"Temporary failure resolving|nodename nor servname"
 )
 
 
 @dataclass(frozen=True)
 class Sandbox:
-    """How far the sandbox is widened: further folders to `read` or `write`, and variables to pass on in `env`."""
+    """How far the sandbox is widened: `hosts` to reach, folders to `read` or `write`, variables to pass on in `env`.
+
+    `variables` are set for each command. Without `outside`, not even an approval lets a command leave the sandbox.
+    """
 
     network: bool = False
     read: Sequence[str | Path] = ()
     write: Sequence[str | Path] = ()
     env: Sequence[str] = ()
     tier: TierName = "auto"
+    hosts: Sequence[str] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    outside: bool = True
 
 
 @dataclass(frozen=True)
@@ -110,8 +121,10 @@ class PathRule:
 class Policy:
     """The boundary for one command, as the tiers take it. `hidden` and `protected` override the folders.
 
-    The rest is for the tracker, which listens at the descriptor `tracker`, if there is one. Only git may write what is
-    `lent`, and nothing may open what is `unreadable`. Destroying the files of `repositories` takes a permit.
+    A tier that mounts shows each of `views` and `stand_ins` at its key, adds the `links`, and starts in the run's
+    `namespaces`. The rest is for the tracker, which listens at the descriptor `tracker`, if there is one. Only git may
+    write what is `lent`, and nothing may open what is `unreadable`. Destroying the files of `repositories` takes a
+    permit. `before_writing` may redirect a write outside the writable folders. `aliases` are git's.
     """
 
     writable: Sequence[Path]
@@ -121,12 +134,36 @@ class Policy:
     temporary: Path
     folder: Path
     network: bool
+    views: Mapping[Path, Path] = field(default_factory=dict)
+    root_of_views: str = ""
+    stand_ins: Mapping[Path, Path] = field(default_factory=dict)
+    links: Mapping[Path, Path] = field(default_factory=dict)
+    namespaces: Sequence[int] = ()
     tracker: int = -1
+    before_writing: Callable[[str], bool] | None = None
+    aliases: frozenset[str] = frozenset()
     lent: Sequence[Path] = ()
     unreadable: Sequence[Path] = ()
     repositories: Sequence[Path] = ()
     rules: Sequence[PathRule] = ()
     permits: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class HomeFolders:
+    """The user's `tools`, which the file tools can read, and how commands get them: see `Policy`."""
+
+    tools: Sequence[Path] = ()
+    writable: Sequence[Path] = ()
+    readable: Sequence[Path] = ()
+    views: Mapping[Path, Path] = field(default_factory=dict)
+    before_writing: Callable[[str], bool] | None = None
+
+
+class OutOfReach(ToolError):
+    def __init__(self, message: str, path: Path) -> None:
+        super().__init__(message)
+        self.path = path
 
 
 class Access(NamedTuple):
@@ -141,6 +178,12 @@ class Access(NamedTuple):
 class Launch:
     argv: Sequence[str]
     descriptors: Sequence[int] = ()
+    namespaces: Sequence[int] = ()
+
+    def supervised(self, line: int = -1, if_orphaned: Sequence[str] = ()) -> list[str]:
+        """The command under a supervisor, whose own source explains the rest."""
+        namespaces = " ".join(map(str, self.namespaces))
+        return [*SUPERVISOR, str(line), namespaces, str(len(if_orphaned)), *if_orphaned, *self.argv]
 
 
 class Tier:
@@ -148,6 +191,8 @@ class Tier:
 
     name = "off"
     has_loopback = True
+    # Whether a run's commands can share a network and mounts of their own: for jobs, the proxy and the home folder.
+    has_namespaces = False
     hides_in_the_workspace = True
     tracks_writes = False
 
@@ -197,26 +242,31 @@ def check_workspace(root: Path) -> None:
 
 
 class Boundary:
-    def __init__(self, root: Path, project: Path, sandbox: Sandbox, private: Sequence[Path], outputs: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, project: Path, sandbox: Sandbox, temporary: Path, outputs: Path) -> None:
+        self.root, self.project = root, project
         self.repository = Repository.at(project if root.is_relative_to(project) else root)
-        self.writable = [root, *private, *self.repository.folders, *_folders(sandbox.write, project)]
+        self.writable = [root, temporary, *self.repository.folders, *_folders(sandbox.write, project)]
         self.readable = [
             *toolchains.system_folders(),
             *toolchains.toolchain_folders(project, root),
             *([project] if child(project, ".git") or child(project, "sprag.toml") else []),
             # Unless git can see these, it takes the user's other worktrees for deleted, and prunes them.
             *self.repository.worktree_links(),
+            *self.repository.borrowed_objects(),
             *_folders(sandbox.read, project),
             outputs,
         ]
-        self.private = list(private)
+        self.temporary = temporary
+        # The permits that a person has given for the whole run.
+        self.granted: set[str] = set()
         self.rules: dict[PathRule, set[Path]] = {}
         self._top = project if project in self.readable and root.is_relative_to(project) else root
         self._system_secrets = toolchains.system_secrets()
-        self._own = [root, *private, outputs]
+        self._own = [root, temporary, outputs]
+        self._home = HomeFolders()
         self._near = from_root(project, root)
         self._reasons: dict[Path, str] = {}
+        self._surveyed: set[Path] = set()
 
         found = survey(self._top, self.repository, holds_secrets)
         self._secrets = found.secrets
@@ -225,6 +275,10 @@ class Boundary:
         self.repositories = [*self.repository.folders, *found.repositories]
         # Hiding a tracked file would only break git, which can show it anyway. Its values are still masked.
         self._tracked = self.repository.tracks(sorted(self._secrets))
+        remotes = [as_text(it.read_bytes()) for folder in self.repository.folders for it in folder.glob("config")]
+        self._values = secrets_among(dict.fromkeys(passwords_in("\n".join(remotes)), "PASSWORD"), self._is_in_source)
+        self._values_read: set[tuple[Path, int]] = set()
+        self.secret_values()
 
     def note_changes(self, names: Sequence[str], *, by_others: bool) -> None:
         """Take in files that have changed since the survey. A key that the agent made itself is no secret."""
@@ -232,6 +286,18 @@ class Boundary:
         self._secrets.update(self.root / name for name in names if test(f"{self.root}/{name}"))
         for rule, paths in self.rules.items():
             paths.update(self.root / name for name in names if rule.matches(f"{self.root}/{name}"))
+
+    def show(self, home: HomeFolders, secrets: Iterable[Path]) -> None:
+        self._home = home
+        self._system_secrets += secrets
+
+    def opened_by(self, permits: Collection[str]) -> list[Path]:
+        """The hidden files and other repositories that a person has let commands read."""
+        paths = [Path(permit.removeprefix(READ)) for permit in {*permits, *self.granted} if permit.startswith(READ)]
+        for folder in (path for path in paths if path.is_dir() and path not in self._surveyed):
+            self._surveyed.add(folder)
+            self._system_secrets += [*survey(folder, Repository.at(folder), holds_secrets).secrets]
+        return paths
 
     def protect(self, path: Path, reason: str) -> None:
         self._reasons[Path(os.path.normpath(path))] = reason
@@ -250,14 +316,36 @@ class Boundary:
         }
         return sorted({path.resolve() for path in self._secrets | nearby if path.is_file()})
 
-    def policy(self, tier: Tier, temporary: Path, permits: Collection[str], *, read_only: bool, lends: bool) -> Policy:
+    def secret_values(self) -> Collection[str]:
+        """They stay listed when their file changes or goes, since a copy may be about."""
+        for path in self.secret_files():
+            with suppress(OSError):
+                if (version := (path, path.stat().st_ctime_ns)) not in self._values_read:
+                    self._values_read.add(version)
+                    values = values_in(path.read_text("utf-8-sig", errors="replace"))
+                    self._values |= secrets_among(values, self._is_in_source)
+        return self._values
+
+    def _is_in_source(self, word: str) -> bool:
+        """Whether the project's own files have a word, as they do when a password is the project's name."""
+        repository = self.repository
+        where = [] if repository.folders else ["--no-index", "--exclude-standard"]
+        found = repository.ask("grep", *where, "-I", "-l", "-z", "-F", "-e", word).split("\0")
+        return any(name and not holds_secrets(repository.root / name) for name in found)
+
+    def policy(self, tier: Tier, permits: Collection[str], *, read_only: bool, lends: bool) -> Policy:
         """The boundary for one command. If it `lends`, git may write protected files, which are checked afterwards."""
         rules = [rule for rule in self.rules if not (rule.asks and ASKED_PATHS in permits)]
         ruled = [path for rule in rules for path in self.rules[rule] if os.path.lexists(path)]
         denied = [path for rule in rules if rule.hides for path in self.rules[rule] if os.path.lexists(path)]
-        secrets = self.secret_files()
-        hidden = [*self._system_secrets, *(path for path in secrets if path not in self._tracked), *denied]
-        hidden = [path for path in (*hidden, state_folder()) if inside(path, [*self.writable, *self.readable])]
+        secrets, opened = self.secret_files(), self.opened_by(permits)
+        readable = [*self.readable, *self._home.readable, *(path for path in opened if path.is_dir())]
+        hidden = [
+            *self._system_secrets,
+            *(it for it in secrets if it not in self._tracked and it not in opened),
+            *denied,
+        ]
+        hidden = [path for path in (*hidden, state_folder()) if inside(path, [*self.writable, *readable])]
 
         unreadable = []
         if tier.tracks_writes:
@@ -273,19 +361,29 @@ class Boundary:
         fixed = self._with_targets([*hidden, *(set(secrets) - self._tracked), *self._steering_files()])
         lent = {path for path in set(protected) - set(fixed) if lends and inside(path, [self.root])}
         return Policy(
-            writable=self.private if read_only else self.writable,
-            readable=[*self.writable, *self.readable] if read_only else self.readable,
+            writable=[*([self.temporary] if read_only else self.writable), *self._home.writable],
+            readable=[*self.writable, *readable] if read_only else readable,
             hidden=hidden,
             protected=[] if read_only else [path for path in protected if path not in lent],
-            temporary=temporary,
+            temporary=self.temporary,
             folder=self.root,
             network=False,
+            views=self._home.views,
+            before_writing=self._home.before_writing,
             lent=list(lent),
             unreadable=unreadable,
             repositories=self.repositories,
             rules=rules,
             permits=permits,
         )
+
+    def named(self, name: str) -> list[Path]:
+        """The harness's files or folders of one name, anywhere in the workspace."""
+        return [path for path in self._harness if path.name.lower() == name and inside(path, [self.root])]
+
+    def is_denied(self, path: Path) -> bool:
+        """Whether the user's own rules keep a file from being read."""
+        return any(rule.hides and rule.matches(path) for rule in self.rules)
 
     def only_for_git(self, names: Sequence[str]) -> list[str]:
         """Those of the files that a command may change only by having git bring them."""
@@ -314,11 +412,14 @@ class Boundary:
             real = Path(os.path.realpath(self.root / os.path.expanduser(path)))
         except ValueError:
             raise ToolError(f"{path!r} is not a valid path.") from None
-        allowed = self.writable if write else [*self.writable, *(folder.resolve() for folder in self.readable)]
+        allowed = self.writable
+        if not write and not inside(real, allowed):
+            allowed = [folder.resolve() for folder in (*self.readable, *self._home.tools, *self.opened_by(permits))]
         if not inside(real, allowed) or (real.is_relative_to(state_folder()) and not inside(real, self._own)):
-            raise ToolError(
+            raise OutOfReach(
                 f"{path} is outside the workspace, which is {self.root}. "
-                f"Use a path relative to the workspace, such as {likely_path(real, self.root)}"
+                f"Use a path relative to the workspace, such as {likely_path(real, self.root)}",
+                real,
             )
         secret = real.is_file() and (is_secret(real) or real in set(self.secret_files()) - self._tracked)
         if secret or inside(real, self._system_secrets):

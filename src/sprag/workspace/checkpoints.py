@@ -9,16 +9,16 @@ import stat
 import threading
 import time
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, cast
 
 from pydantic import TypeAdapter
 
-from sprag.core.effects import Change, Entry, GitChange
+from sprag.core.effects import Change, Entry, GitChange, merged
 from sprag.core.events import CheckpointTaken, FilesChanged
 from sprag.core.messages import Call
 from sprag.core.run import Run
@@ -89,6 +89,8 @@ class CheckpointStore:
         self.objects = Objects(self.folder / "git", self.repository.program)
         # While a checkpoint is open, this takes the notes on who writes what.
         self.authorship: Authorship | None = None
+        # From the start of the first job, this takes the notes on what jobs write. Each snapshot sets those aside.
+        self.by_jobs: Authorship | None = None
         # The large files in left-out folders that the call under way has changed.
         self.rescued: set[str] = set()
         self._opened = time.time_ns()
@@ -167,6 +169,35 @@ class CheckpointStore:
             found_for, _, text = self._fact(f"findings {self._run_id}").partition(" ")
             return _findings.validate_json(text) if found_for == token else ([], [], False)
 
+    def follow_jobs(self) -> None:
+        with self._mutex, self._db:
+            if self.by_jobs is None:
+                self._set("jobs of", f"{time.time_ns()} {self._run_id}")
+                self.by_jobs = Authorship(self, of_jobs=True)
+
+    def has_news_of_jobs(self) -> bool:
+        with self._mutex:
+            is_left_by_a_crash = self.by_jobs is None and self._fact("jobs of").endswith(f" {self._run_id}")
+            return is_left_by_a_crash or bool(
+                self._fact(f"jobs {self._run_id}") or (self.by_jobs and self.by_jobs.has_news)
+            )
+
+    def changed_by_jobs(self) -> tuple[str, list[Change], list[GitChange], bool]:
+        """The workspace's tree, and as `end` gives it, what jobs have changed since `forget_jobs`."""
+        with self._mutex, self._db:
+            self._snapshot(commit_anyway=self._has_ref is None)
+            return self._fact("tree"), *self._set_aside(self._run_id)
+
+    def forget_jobs(self, *, all_have_ended: bool) -> None:
+        with self._mutex, self._db:
+            self._set(f"jobs {self._run_id}", "")
+            if all_have_ended:
+                self._set("jobs of", "")
+                self.by_jobs = None
+
+    def _set_aside(self, run_id: str) -> tuple[list[Change], list[GitChange], bool]:
+        return _findings.validate_json(self._fact(f"jobs {run_id}") or "[[], [], false]")
+
     def is_left_out(self, path: str) -> bool:
         """Whether checkpoints will never look at what is in this folder."""
         name = path.removeprefix(f"{self.root}/")
@@ -238,6 +269,12 @@ class CheckpointStore:
         (self.folder / "alive").touch()
 
     def _snapshot(self, *, commit_anyway: bool) -> None:
+        jobs = self.by_jobs or (Authorship(self, recovering=True, of_jobs=True) if self._fact("jobs of") else None)
+        # A job's next write waits until this is over.
+        with jobs.turn if jobs else nullcontext():
+            self._compare(jobs, commit_anyway)
+
+    def _compare(self, jobs: Authorship | None, commit_anyway: bool) -> None:
         under_way, after_a_crash = self._fact("under way"), self._has_ref is None
         began = time.time_ns()
         authorship = self.authorship or (Authorship(self, recovering=True) if under_way else None)
@@ -245,6 +282,8 @@ class CheckpointStore:
             self.authorship.settle(everything=True)
         elif authorship:
             self.pin(authorship.names)
+        if jobs:
+            jobs.settle() if self.by_jobs else self.pin(jobs.names)
         stamps, skipped = self._scanner.scan(self._stamps)
         known = self._stamps
         suspects = [] if stamps == known else [name for name, stamp in stamps.items() if known.get(name) != stamp]
@@ -253,9 +292,13 @@ class CheckpointStore:
 
         advance(self._entries, changes)
 
-        own = []
+        made_by = partial(self._made_by, changes=changes, stamps=stamps, skipped=skipped, after_a_crash=after_a_crash)
+        own = made_by(authorship, int(self._fact("begun"))) if authorship else []
+        by_jobs = []
+        if jobs:
+            by_jobs = made_by(jobs, int(self._fact("jobs of").partition(" ")[0]))
+            own = self._set_jobs_aside(jobs, by_jobs, own, changes)
         if authorship:
-            own = self._made_by_the_call(authorship, changes, stamps, skipped, after_a_crash)
             token, _, run_id = under_way.partition(" ")
             findings = _findings.dump_json((own, authorship.git, authorship.guessed)).decode()
             self._set(f"findings {run_id}", f"{token} {findings}")
@@ -263,7 +306,7 @@ class CheckpointStore:
         self._remember(suspects, stamps, began)
         self._skipped, self.authorship = skipped, None
         if not after_a_crash:
-            names = {change.name for change in own}
+            names = {change.name for change in (*own, *by_jobs)}
             self.boundary.note_changes(sorted(names), by_others=False)
             self.boundary.note_changes([it.name for it in changes if it.name not in names], by_others=True)
         if self._rewritten > _REPACK_AFTER:
@@ -271,9 +314,32 @@ class CheckpointStore:
             self.objects.git.ask("-c", "pack.threads=1", "repack", "--geometric=2", "-d", "-q", "--window=4")
             self._rewritten = 0
 
-    def _made_by_the_call(
+    def _set_jobs_aside(
+        self, jobs: Authorship, by_jobs: Sequence[Change], by_the_call: Sequence[Change], found: Sequence[Change]
+    ) -> list[Change]:
+        """Keep the jobs' changes until they are recorded. Return the call's, with each file that both changed."""
+        run_id = self._fact("jobs of").partition(" ")[2]
+        earlier, git, _ = self._set_aside(run_id)
+        shared = {it.name for it in by_the_call} & {it.name for it in (*earlier, *by_jobs)}
+        firsts = {it.name: it.before for it in reversed([*earlier, *found, *by_jobs]) if it.name in shared}
+        both = [
+            replace(it, before=firsts[it.name], after=self._entries.get(it.name))
+            for it in by_the_call
+            if it.name in shared
+        ]
+        rest = [change for change in (*earlier, *by_jobs) if change.name not in shared]
+        findings = _findings.dump_json((rest, [*git, *jobs.git], jobs.guessed)).decode()
+        self._set(f"jobs {run_id}", findings if rest or git or jobs.git else "")
+        if self.by_jobs:
+            jobs.start_afresh(self._entries)
+        else:
+            self._set("jobs of", "")
+        return [*(change for change in by_the_call if change.name not in shared), *merged(both)]
+
+    def _made_by(
         self,
         authorship: Authorship,
+        begun: int,
         changes: Sequence[Change],
         stamps: dict[str, Stamp],
         skipped: set[str],
@@ -293,7 +359,7 @@ class CheckpointStore:
         arrived = [
             change.name for change in own if change.after and change.after.is_file and change.after.blob not in copied
         ]
-        moved = born_before(self.root, arrived, int(self._fact("begun")))
+        moved = born_before(self.root, arrived, begun)
         return [replace(change, moved_in=True) if change.name in moved else change for change in own]
 
     def _commit(self, suspects: Sequence[str], stamps: dict[str, Stamp], skipped: set[str]) -> list[Change]:
@@ -414,6 +480,21 @@ async def close_checkpoint(run: Run) -> None:
         top.notify(
             f"Step {opened.step} changed or deleted {some(lost)}, and checkpoints hold no copy to undo that with."
         )
+
+
+async def record_jobs(run: Run, call: Call | None = None) -> bool:
+    """Record what jobs have changed since the last time, as the work of `call`. Return whether there was any."""
+    top, store = run.top, store_of(run)
+    if _is_open(top) or not store.has_news_of_jobs():
+        return False
+    have_ended = all(job.task.done() for job in run.files.shell.jobs.values())
+    tree, changes, git, guessed = await asyncio.to_thread(store.changed_by_jobs)
+    if changes or git:
+        where: dict[str, Any] = {"step": top.summary.steps, "call_key": call and run.call_key(call), "cause": "job"}
+        top.record(CheckpointTaken(token=str(top.seq), tree=tree, **where))
+        top.record(FilesChanged(changes=tuple(changes), git=tuple(git), guessed=guessed, **where))
+    store.forget_jobs(all_have_ended=have_ended)
+    return bool(changes or git)
 
 
 def recorded_for(run: Run, call: Call) -> list[FilesChanged]:

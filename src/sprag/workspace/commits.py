@@ -133,7 +133,8 @@ def new_commits(repository: Repository, workspace: Path, changes: Sequence[GitCh
 async def git_before(commits: GitChange, workspace: Workspace) -> str:
     """A folder with a `git` that shows the repository as it was just before the commits. The real one isn't touched."""
     args = [commits.name, commits.before or "", commits.after or ""]
-    output = await workspace.run(_BEFORE_THE_COMMIT, timeout=120, args=args, errors_apart=True)
+    env = {"TMPDIR": str(workspace.checkpoints.boundary.temporary)}  # a path that also holds outside the sandbox
+    output = await workspace.run(_BEFORE_THE_COMMIT, timeout=120, args=args, env=env, errors_apart=True)
     if output.exit_code != 0:
         raise SpragError(f"The commit can't be shown to the hook: {output.errors.strip()}")
     return output.text.strip()

@@ -3,9 +3,9 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Self
 
@@ -14,6 +14,7 @@ from sprag.util.git import Git, Repository
 from sprag.util.paths import INSTALLED, private_folder, remove_folder, state_folder, workspace_state
 from sprag.util.programs import trusted_program
 from sprag.util.text import short_hash
+from sprag.workspace import Sandbox
 from sprag.workspace.apply import apply
 from sprag.workspace.tree import Blobs, Tree, changes_between
 
@@ -74,7 +75,7 @@ class Copy:
         remove_folder(self.root / ".git")
         self.git.run("init", "--quiet", "--template=", "--initial-branch=main")
         (self.root / ".git/info").mkdir(exist_ok=True)
-        (self.root / ".git/info/exclude").write_text("".join(f"/{name}\n" for name in sorted(INSTALLED)))
+        (self.root / ".git/info/exclude").write_text("".join(f"{name}\n" for name in sorted(INSTALLED)))
 
     def share_history(self, commit: str, *, check_out: bool = False) -> bool:
         """Give the copy a repository at this commit, which reads the original's objects. Return whether it has it."""
@@ -90,17 +91,6 @@ class Copy:
         self.git.run("reset", "--quiet", "--hard" if check_out else "--mixed", commit)
         return True
 
-    def link_dependencies(self) -> list[Path]:
-        """Link in those of the original's installed dependencies that the copy lacks. Return the folders linked to."""
-        linked = []
-        for name in sorted(INSTALLED):
-            folder, link = self.original / name, self.root / name
-            if folder.is_dir() and not folder.is_symlink() and not os.path.lexists(link):
-                link.symlink_to(folder)
-            if link.is_symlink() and link.readlink() == folder:
-                linked.append(folder)
-        return linked
-
     def remove(self, *workspaces: Path) -> None:
         """Delete the copy, with the checkpoints, caches and locks of its root and of these folders in it."""
         remove_folder(self.root.parent)
@@ -109,3 +99,9 @@ class Copy:
             for folder in (workspace, *workspace.parents):
                 if folder.is_relative_to(self.root.parent):
                     (state_folder() / "locks" / short_hash(folder)).unlink(missing_ok=True)
+
+
+def in_a_copy(sandbox: Sandbox, project: Path, borrowed: Sequence[Path]) -> Sandbox:
+    """A project's sandbox with no further folder writable, so that work in a scratch copy leaves nothing behind."""
+    readable = [(project / Path(name).expanduser()).resolve() for name in (*sandbox.read, *sandbox.write)]
+    return replace(sandbox, read=[*readable, *borrowed], write=(), outside=False)

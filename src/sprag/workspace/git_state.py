@@ -1,6 +1,5 @@
 """Reading and setting what an agent can change in the user's repository: HEAD, the refs and the index."""
 
-import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -140,12 +139,7 @@ def net(changes: Iterable[GitChange]) -> dict[str, GitChange]:
 
 def set_state(repository: Repository, changes: Sequence[GitChange]) -> None:
     """Bring each name to its `after`, or raise with nothing changed. A ref must still be at its `before`."""
-    # Neither hooks nor filters run: they may be the workspace's own scripts, and this is outside the sandbox.
-    filters = {key.rpartition(".")[0] for _, key, _ in repository.settings() if key.startswith("filter.")}
-    off = [f"{name}.{setting}" for name in filters for setting in ("clean=", "process=", "required=false")]
-    options = [word for setting in (f"core.hooksPath={os.devnull}", *off) for word in ("-c", setting)]
-    git = replace(repository, options=(*repository.options, *options))
-
+    git = repository.without_programs()
     steps: list[Callable[[Repository, Sequence[GitChange]], None]] = [
         _set_refs,
         _set_head,

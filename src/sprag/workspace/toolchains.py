@@ -1,11 +1,9 @@
-"""What a sandboxed command is given so that the user's own tools work: folders to read, and an environment."""
+"""The folders that a sandboxed command may read so that programs start: the system's, and those behind the PATH."""
 
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-from sprag.util.git import Repository
 from sprag.util.paths import inside
 from sprag.util.programs import PYTHON, search_path
 
@@ -24,7 +22,6 @@ _BESIDE_BIN = (
     "bin lib lib64 libexec include pyvenv.cfg versions version installs plugins pyenv.d rbenv.d envs ssl conda-meta "
     "pkg src go.env VERSION conf jmods release"
 )
-_IN_HOME = ".local/share/uv/python .tool-versions"
 
 
 def system_folders() -> list[Path]:
@@ -44,7 +41,7 @@ def toolchain_folders(project: Path, workspace: Path) -> list[Path]:
     for folder in [*search_path(project), *venvs]:
         if not inside(folder, system):
             bins.update(_linked_bins(folder))
-    found = [home / name for name in _IN_HOME.split()] + [Path(os.environ.get("RUSTUP_HOME") or home / ".rustup")]
+    found = [home / ".local/share/uv/python", Path(os.environ.get("RUSTUP_HOME") or home / ".rustup")]
     for folder in sorted(bins):
         found.append(folder)
         if folder.name in ("bin", "shims") and not home.is_relative_to(folder.parent):
@@ -65,71 +62,3 @@ def _linked_bins(folder: Path) -> Iterator[Path]:
         for target in (Path(os.path.normpath(folder / link.readlink())), Path(os.path.realpath(link))):
             if target.parent.name == "bin" and os.access(target, os.X_OK):
                 yield target.parent
-
-
-_PASSED = (
-    "LANG LANGUAGE LC_ALL LC_CTYPE TZ USER LOGNAME VIRTUAL_ENV CONDA_PREFIX PYENV_ROOT PYENV_VERSION JAVA_HOME GOROOT "
-    "RUSTUP_TOOLCHAIN NVM_DIR SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS "
-    "PIP_CERT GIT_SSL_CAINFO GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_COMMITTER_NAME GIT_COMMITTER_EMAIL DEVELOPER_DIR "
-    "LD_LIBRARY_PATH"
-)
-_GIT_SETTINGS = re.compile(
-    r"user\.(name|email)|init\.defaultbranch|(filter|merge|pull|rebase|checkout|stash|rerere|apply|i18n)\..*"
-    r"|core\.(autocrlf|eol|safecrlf|whitespace|checkroundtripencoding)|lfs\.(storage|fetch\w+)"
-)
-_FIXED = {
-    "TERM": "dumb",
-    "NO_COLOR": "1",
-    "PAGER": "cat",
-    "GIT_EDITOR": "true",
-    "GIT_TERMINAL_PROMPT": "0",
-    "GIT_TEMPLATE_DIR": "",
-    # Bytecode is litter, and goes stale unnoticed when a file is edited twice within a second.
-    "PYTHONDONTWRITEBYTECODE": "1",
-    "PYTHONUNBUFFERED": "1",
-}
-_CACHES = {
-    "XDG_CACHE_HOME": "",
-    "npm_config_cache": "npm",
-    "CARGO_HOME": "cargo",
-    "GOPATH": "go",
-    "RUFF_CACHE_DIR": "ruff",
-}
-
-
-def environment(project: Path, home: Path, temporary: Path, caches: Path, passed: Sequence[str]) -> dict[str, str]:
-    real_home = Path.home()
-    return {
-        **_FIXED,
-        **{name: str(caches / folder) for name, folder in _CACHES.items()},
-        "PATH": os.pathsep.join(map(str, search_path(project))),
-        "HOME": str(home),
-        "TMPDIR": str(temporary),
-        "RUSTUP_HOME": os.environ.get("RUSTUP_HOME", str(real_home / ".rustup")),
-        "PYTHONUSERBASE": str(real_home / ".local"),
-        **{name: os.environ[name] for name in (*_PASSED.split(), *passed) if name in os.environ},
-    }
-
-
-def write_git_settings(home: Path, repository: Repository, ignored: Sequence[str]) -> None:
-    """Give git the user's name, filters, line endings, ignore rules and ways to merge, but no credential."""
-    folder = home / ".config" / "git"
-    folder.mkdir(parents=True)
-    theirs = [(key, value) for scope, key, value in repository.settings() if scope in ("system", "global")]
-    defaults = [("user.name", "Sprag"), ("user.email", "sprag@localhost"), ("init.defaultBranch", "main")]
-    defaults = [(key, value) for key, value in defaults if key.lower() not in dict(theirs)]
-    with (folder / "config").open("w", encoding="utf-8", errors="surrogateescape") as file:
-        for key, value in [*defaults, *(setting for setting in theirs if _GIT_SETTINGS.fullmatch(setting[0]))]:
-            section, *subsection, name = key.split(".")
-            heading = f"{section} {_quoted('.'.join(subsection))}" if subsection else section
-            file.write(f"[{heading}]\n{name} = {_quoted(value)}\n")
-
-    default = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "git"
-    for name, key, more in (("ignore", "core.excludesfile", ignored), ("attributes", "core.attributesfile", [])):
-        path = os.path.expanduser(dict(theirs).get(key, default / name))
-        own = Path(path).read_bytes() if os.path.isfile(path) else b""
-        (folder / name).write_bytes(own + os.fsencode("\n".join(["", *more, ""])))
-
-
-def _quoted(text: str) -> str:
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'

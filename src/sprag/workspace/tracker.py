@@ -25,7 +25,8 @@ from sprag.util.paths import prefixes
 from sprag.util.text import some
 from sprag.workspace import git_rules
 from sprag.workspace.boundary import DESTROY, Access, Policy, Tier
-from sprag.workspace.sandbox.seccomp import PATH_CALLS, WRITING, PathCall
+from sprag.workspace.sandbox.seccomp import BIND, CONNECT, PATH_CALLS, WRITING, PathCall
+from sprag.workspace.unix_sockets import OwnSockets
 
 if TYPE_CHECKING:
     from sprag.workspace.authorship import Authorship
@@ -42,12 +43,18 @@ READ_ONLY = "The sandbox kept the command from changing {paths}: read-only to yo
 
 
 class Tracker:
-    """Follows one command. `refused` gets the protected paths that it was kept from; `spared`, what needs approval."""
+    """Follows one command. `refused` gets the protected paths that it was kept from; `spared`, what needs approval.
+
+    `written` gets the paths that it wrote, and `unread` the hidden ones that it tried to read.
+    """
 
     def __init__(self, policy: Policy, tier: Tier, authorship: "Authorship | None" = None) -> None:
         self.refused: dict[str, None] = {}
         self.spared: dict[str, None] = {}
+        self.written: set[str] = set()
+        self.unread: set[Path] = set()
         self._policy, self._tier, self._authorship = policy, tier, authorship
+        self._sockets: OwnSockets | None = None
         self._writable, self._unreadable = prefixes(policy.writable), prefixes(policy.unreadable)
         # Letter case is ignored, as it is by the file systems that a teammate may check the project out on.
         self._protected = tuple(map(str.lower, prefixes(policy.protected)))
@@ -68,7 +75,7 @@ class Tracker:
             for path in filter(os.path.lexists, absent):
                 path.unlink()
             if self._authorship:
-                await asyncio.to_thread(self._authorship.settle, everything=True)
+                await asyncio.to_thread(self._authorship.command_ended)
 
     def notes(self, root: Path) -> list[str]:
         names = [os.path.relpath(path, root) for path in self.refused]
@@ -110,7 +117,10 @@ class Tracker:
             fcntl.ioctl(listener, _RECEIVE, notification)
             id, pid, _, number, _, _, *arguments = _NOTIFICATION.unpack(notification)
             try:
-                verdict = self._decide(pid, _accesses(pid, PATH_CALLS[number], arguments))
+                if number in (BIND, CONNECT):
+                    verdict = self._decide_on_socket(pid, number, arguments)
+                else:
+                    verdict = self._decide(pid, _accesses(pid, PATH_CALLS[number], arguments))
             except PermissionError:
                 verdict = GO_AHEAD
                 if self._authorship:
@@ -120,6 +130,21 @@ class Tracker:
             flags = _CONTINUE if verdict == GO_AHEAD else 0
             fcntl.ioctl(listener, _SEND, _RESPONSE.pack(id, 0, -max(verdict, 0), flags))
 
+    def _decide_on_socket(self, pid: int, number: int, arguments: Sequence[int]) -> int:
+        def resolve(pid: int, name: str) -> str:
+            return _resolve(pid, f"/proc/{pid}/cwd", name, follow=True)
+
+        self._sockets = self._sockets or OwnSockets(
+            resolve, has_internet=self._policy.network or self._tier.has_loopback
+        )
+        try:
+            if number == CONNECT:
+                return ALREADY_DONE if self._sockets.connect(pid, arguments) else GO_AHEAD
+            self._sockets.note_bind(pid, arguments)
+        except OSError as error:
+            return error.errno or errno.EACCES
+        return GO_AHEAD
+
     def _decide(self, pid: int, accesses: Sequence[Access]) -> int:
         """Return an error number for the call, or `GO_AHEAD`, or `ALREADY_DONE`."""
         for access in accesses:
@@ -128,6 +153,7 @@ class Tracker:
         writes = [access for access in accesses if access.kind != "read" and access.path.startswith(self._writable)]
         if self._authorship and writes:
             git = self._git_line(pid)
+            self.written.update(access.path for access in writes)
             if doomed := self._authorship.note(writes, pid, git, may_destroy=DESTROY in self._policy.permits):
                 self.spared[f"checkpoints can hold no copy of {doomed}"] = None
                 return errno.EPERM
@@ -137,11 +163,13 @@ class Tracker:
         path = f"{access.path}/"
         if access.kind == "read":
             # git compares a tracked file with its index. Its attributes keep it from printing one.
-            hidden = path.startswith(self._unreadable) and not (
-                path.lower().startswith(self._lent) and self._git_line(pid)
-            )
-            return errno.EACCES if hidden else GO_AHEAD
+            if not path.startswith(self._unreadable) or (path.lower().startswith(self._lent) and self._git_line(pid)):
+                return GO_AHEAD
+            self.unread.add(Path(access.path))
+            return GO_AHEAD if _is_covered(pid, access.path) else errno.EACCES
         if not path.startswith(self._writable):
+            if self._policy.before_writing and self._policy.before_writing(access.path):
+                return GO_AHEAD
             if self._authorship and path.startswith(f"{self._authorship.repository_root}/"):
                 self._note_out_of_reach(pid, access, self._authorship)
             # Landlock lets a command change the mode and times of any file of the user's.
@@ -193,13 +221,27 @@ class Tracker:
         if not _is_git(pid):
             return None
         if pid not in self._git_lines:
-            outermost = above = pid
+            lines, above = [], pid
             while above not in (0, 1, os.getpid()):
-                outermost = above if _is_git(above) else outermost
-                above = int(Path(f"/proc/{above}/stat").read_bytes().rpartition(b")")[2].split()[1])
-            words = os.fsdecode(Path(f"/proc/{outermost}/cmdline").read_bytes()).split("\0")[:-1]
-            self._git_lines[pid] = Command(tuple(words or ["git"]), (".",))
+                if _is_git(above):
+                    words = os.fsdecode(Path(f"/proc/{above}/cmdline").read_bytes()).split("\0")[:-1]
+                    lines.append(Command(tuple(words or ["git"]), (".",)))
+                above = parent_of(above)
+            # git runs what an alias stands for as a command of its own.
+            real = [line for line in lines if self._policy.aliases.isdisjoint(line.plain.split()[1:2])]
+            self._git_lines[pid] = (real or lines or [Command(("git",), (".",))])[-1]
         return self._git_lines[pid]
+
+
+def _is_covered(pid: int, path: str) -> bool:
+    """Whether a mount still hides a file from a process. One is lost when an editor saves the file by renaming."""
+    with suppress(OSError):
+        return not os.path.samefile(f"/proc/{pid}/root{path}", path)
+    return False
+
+
+def parent_of(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
 def _is_git(pid: int) -> bool:

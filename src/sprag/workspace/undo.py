@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from sprag.core.effects import Change, GitChange, interleaved, merged
 from sprag.core.events import Event, FilesChanged, Undone
 from sprag.core.history import Summary
 from sprag.core.messages import Call
-from sprag.core.protocols import Journal
+from sprag.core.protocols import Journal, Workspace
 from sprag.core.run import Run, View
 from sprag.errors import SpragError, UsageError
 from sprag.util.paths import inside, project_root, state_folder
@@ -20,7 +20,7 @@ from sprag.workspace import Sandbox, open_workspace
 from sprag.workspace.apply import ChangedMeanwhile, apply
 from sprag.workspace.authorship import SOMEONE_ELSES, Authorship
 from sprag.workspace.boundary import Access
-from sprag.workspace.checkpoints import checkpoint, close_checkpoint, repository_of, store_of
+from sprag.workspace.checkpoints import checkpoint, close_checkpoint, record_jobs, repository_of, store_of
 from sprag.workspace.commits import described, for_undo
 from sprag.workspace.git_state import set_state
 
@@ -70,8 +70,8 @@ class Outcome:
 
 
 @contextmanager
-def open_run(journal: Journal, summary: Summary) -> Iterator[Run]:
-    """Hold a run and its workspace, without continuing it."""
+def open_run(journal: Journal, summary: Summary, workspace: Workspace | None = None) -> Iterator[Run]:
+    """Hold a run and its workspace, unless that is open already, without continuing it."""
     if summary.parent:
         raise UsageError(f"{summary.id} is a subagent's run. Its changes belong to the run {summary.parent}.")
     if summary.queue and summary.workspace and Path(summary.workspace).is_relative_to(state_folder() / "copies"):
@@ -85,10 +85,12 @@ def open_run(journal: Journal, summary: Summary) -> Iterator[Run]:
     root = Path(summary.workspace)
     with (
         journal.claim(summary.id) as owner,
-        open_workspace(root, project_root(root), Sandbox(), summary.id) as workspace,
+        nullcontext(workspace)
+        if workspace
+        else open_workspace(root, project_root(root), Sandbox(), summary.id) as opened,
     ):
         run = Run(summary.id, journal, owner)
-        run.workspace = workspace
+        run.workspace = opened
         yield run
 
 
@@ -98,6 +100,7 @@ async def undo(run: Run, *, to_step: int = 0, keep: Sequence[str] = (), review: 
     `review` is first shown the files that may have been changed by someone else instead, and can raise to stop it.
     """
     await close_checkpoint(run)
+    await record_jobs(run)
     event, view = Undone(to_step=to_step, kept=tuple(keep)), run.view(RunChanges)
     items = [item for item in view.standing if _is_undone(item, event)]
     made = [(step, change) for step, change in items if isinstance(change, Change)]

@@ -6,7 +6,7 @@ Whatever changes while the command runs counts as the agent's, except in git, wh
 import asyncio
 import os
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -35,18 +35,22 @@ class Untracked:
     scratch: Path
     displaced: Path
     line: ShellLine
+    is_a_job: bool = False
     spared: Sequence[str] = ()
+    written: Collection[str] = ()
+    unread: Collection[Path] = ()
     _undone: Sequence[Path] = ()
 
     @asynccontextmanager
     async def observing(self) -> AsyncIterator[tuple[int, list[str], dict[str, str]]]:
         """Give the tracker's descriptor (none), the command to run if Sprag dies meanwhile, and further variables."""
         # Read-only commands run side by side, and have nothing to put back.
-        manifest = private_folder(self.scratch / "protected") / (
-            "manifest.json" if self.policy.protected else "none.json"
-        )
-        protect.remember(manifest, self.tier.cannot_protect(self.policy), list(self.policy.writable), self.displaced)
-        git, trace = None, self.policy.temporary / ".git-refs"
+        name = f"job-{id(self)}" if self.is_a_job else "command" if self.policy.protected else "reader"
+        manifest = private_folder(self.scratch / "protected") / f"{name}.json"
+        # While a job runs, the user may well edit these files. The sandbox itself keeps those that exist.
+        watched = [path for path in self.tier.cannot_protect(self.policy) if not (self.is_a_job and path.exists())]
+        protect.remember(manifest, watched, list(self.policy.writable), self.displaced)
+        git, trace = None, self.policy.temporary / f".git-refs-{name}"
         if self.authorship:
             commands = [command for command in self.line.commands if command.program == "git"]
             self.authorship.lose_track(git_ran=any(command.brings_files for command in commands))

@@ -1,6 +1,7 @@
 """A project's Claude Code hooks as a check. They run unchanged, in the sandbox, with that tool's payloads."""
 
 import json
+import re
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -136,10 +137,15 @@ class ClaudeHooks(Check):
                 run, "PostToolUseFailure", effect, error=error, is_interrupt=False, duration_ms=took
             )
         if effect.command:
-            response = {"stdout": text, "stderr": "", "interrupted": False, "isImage": False}
+            response: dict[str, Any] = {"stdout": text, "stderr": "", "interrupted": False, "isImage": False}
         else:
             path = to_claude(effect.tool, effect.input, run.files.root)[1].get("file_path")
             response = {"success": True, "content": text} | ({"filePath": path} if path else {})
+            if effect.tool == "read_file":
+                numbered = re.findall(r"^(\d+)\t(.*\n?)", result.output, re.MULTILINE)
+                content, first = run.mask("".join(line for _, line in numbered)), int(numbered[0][0]) if numbered else 1
+                file = {"filePath": path, "content": content, "numLines": len(numbered), "startLine": first}
+                response |= {"type": "text", "file": file}
         return await self._about(run, "PostToolUse", effect, tool_response=response, duration_ms=took)
 
     async def _stop(self, run: Run, effect: Effect) -> list[Verdict]:

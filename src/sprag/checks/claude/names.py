@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 _TOOLS = {
-    "run_bash": ("Bash", {}),
+    "run_bash": ("Bash", {"background": "run_in_background", "outside": "dangerouslyDisableSandbox"}),
     "read_file": ("Read", {"path": "file_path"}),
     "write_file": ("Write", {"path": "file_path"}),
     "edit_file": ("Edit", {"path": "file_path", "old": "old_string", "new": "new_string"}),
-    "delegate": ("Agent", {"task": "prompt"}),
+    "delegate": ("Agent", {"task": "prompt", "agent": "subagent_type"}),
 }
 _OWN_NAMES = {theirs: ours for ours, (theirs, _) in _TOOLS.items()} | {"Task": "delegate"}
-_ONLY_THEIRS = ("description", "run_in_background", "subagent_type", "model", "dangerouslyDisableSandbox")
+_ONLY_THEIRS = ("description", "model")
 
 
 def to_claude(name: str, input: dict[str, Any], root: Path | None) -> tuple[str, dict[str, Any]]:
@@ -34,6 +34,8 @@ def from_claude(name: str, input: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     ours = _OWN_NAMES[name]
     renamed = {theirs: key for key, theirs in _TOOLS[ours][1].items()}
     converted = {renamed.get(key, key): value for key, value in input.items() if key not in _ONLY_THEIRS}
+    if ours == "delegate":
+        converted.pop("run_in_background", None)
     if isinstance(converted.get("timeout"), int | float):
         converted["timeout"] /= 1000
     return ours, converted

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,10 @@ from sprag.core.effects import Effect
 from sprag.core.run import Run
 from sprag.shell.files import written_files
 from sprag.shell.line import parse
+from sprag.util.paths import with_each_choice
 from sprag.workspace.boundary import ASKED_PATHS, PathRule
+from sprag.workspace.commands import shell_of
+from sprag.workspace.hosts import split_host
 
 _WRITING = ("Edit", "Write", "MultiEdit", "NotebookEdit")
 
@@ -31,6 +35,10 @@ class ClaudePermissions(Check):
 
     def prepare(self, run: Run) -> None:
         for rule in self.rules:
+            if run.workspace and rule.tool == "WebFetch" and rule.pattern.startswith("domain:") and not rule.asks:
+                with suppress(ValueError):
+                    host = split_host(rule.pattern.removeprefix("domain:").lstrip("*."))[0]
+                    shell_of(run).barred_hosts.update([host, f"*.{host}"])
             for path_rule in _path_rules(run, rule):
                 run.files.restrict(path_rule)
 
@@ -58,7 +66,8 @@ def _applies(run: Run, rule: Permission, effect: Effect) -> bool:
         return matches_command(rule.pattern, effect.command)
     if rule.tool == "WebFetch":
         host = rule.pattern.removeprefix("domain:").lstrip("*.").lower()
-        return effect.network if not host else host in effect.command.lower() and (effect.network or run.files.network)
+        is_open = effect.network or effect.outside or bool(effect.command and shell_of(run).sandbox.network)
+        return effect.network if not host else host in effect.command.lower() and is_open
     if rule.pattern:
         return False
     names = {tool, *(_WRITING if tool == "Write" and rule.tool == "Edit" else ()), *(["Task"] * (tool == "Agent"))}
@@ -98,12 +107,7 @@ def _path_rules(run: Run, rule: Permission) -> list[PathRule]:
         bases = list(dict.fromkeys([project, run.workspace.root]))
         glob = glob[1:] if glob.startswith("./") else glob if glob.startswith("**/") else f"**/{glob}"
     return [
-        PathRule(base, it, rule.tool == "Read", rule.asks, _reason(rule)) for base in bases for it in _expanded(glob)
+        PathRule(base, it, rule.tool == "Read", rule.asks, _reason(rule))
+        for base in bases
+        for it in with_each_choice(glob)
     ]
-
-
-def _expanded(glob: str) -> list[str]:
-    """A glob for each choice in a `{a,b}`."""
-    if not (choice := re.search(r"\{([^{}]*,[^{}]*)\}", glob)):
-        return [glob]
-    return [it for option in choice[1].split(",") for it in _expanded(glob.replace(choice[0], option, 1))][:100]

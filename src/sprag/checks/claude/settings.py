@@ -1,19 +1,22 @@
 """Reading the hooks and permissions of Claude Code's settings, and naming the hooks that Sprag can't run."""
 
+import json
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
+import regex
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from sprag.shell.line import parse
 from sprag.util.documents import invalid
-from sprag.util.paths import child, matcher, read_document
+from sprag.util.paths import child, claude_folder, matcher, read_document
+from sprag.util.text import is_secret_variable, mask_lookalikes, passwords_in
 
 EVENTS = "SessionStart UserPromptSubmit PreToolUse PostToolUse PostToolUseFailure Stop SubagentStop PreCompact"
 _BY_FOLDED = {event.lower(): event for event in EVENTS.split()}
@@ -25,8 +28,8 @@ _LIST_OF_NAMES = re.compile(r"[\w\s,|-]*")
 
 def _compiles(pattern: str) -> str:
     try:
-        return pattern if pattern == "*" else re.compile(pattern).pattern
-    except re.error as error:
+        return pattern if pattern == "*" else regex.compile(pattern).pattern
+    except regex.error as error:
         raise ValueError(f"it is not a regular expression: {error}") from None
 
 
@@ -58,6 +61,7 @@ class _Permissions(_Lenient):
 
 class _UsersFile(_Lenient):
     permissions: _Permissions = Field(default_factory=_Permissions)
+    env: dict[str, Any] = Field(default={})
 
 
 class _File(_UsersFile):
@@ -113,7 +117,7 @@ class ClaudeHook:
         elif _LIST_OF_NAMES.fullmatch(self.matcher):
             named = any(name.strip() in subjects for name in re.split("[,|]", self.matcher))
         else:
-            named = any(re.search(self.matcher, name) for name in subjects)
+            named = any(regex.search(self.matcher, name) for name in subjects)
         return named and (not self.condition or self._holds(subjects, input, folder))
 
     def _holds(self, subjects: Sequence[str], input: dict[str, Any], folder: Path) -> bool:
@@ -130,14 +134,22 @@ class ClaudeHook:
 
 @dataclass(frozen=True)
 class ClaudeSettings:
+    """`env` is set for commands and hooks. The variables in `withheld` are not, since they hold secrets."""
+
     hooks: tuple[ClaudeHook, ...] = ()
     unsupported: tuple[str, ...] = ()
     permissions: tuple[Permission, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    withheld: tuple[str, ...] = ()
 
     @classmethod
     def load(cls, project: Path, folders: Sequence[Path] = ()) -> Self:
         """Permissions come from `folders`, if given: the real project's root, and those down to the workspace."""
-        permissions = tuple(dict.fromkeys(_permissions(folders or [project])))
+        layered = _all_files(folders or [project])
+        permissions = tuple(dict.fromkeys(_permissions(layered)))
+        given = {name: _as_variable(value) for file, _ in layered for name, value in file.env.items()}
+        env = {name: value for name, value in given.items() if _is_for_commands(name, value)}
+        withheld = tuple(name for name in given if name not in env)
         files = list(_files(project))
         hooks, unsupported = [], []
         for name, groups in (item for file in files for item in file.hooks.items()):
@@ -149,8 +161,8 @@ class ClaudeSettings:
                     if handler.background:
                         unsupported.append(f"{name}: an `async` hook is waited for, and can't block")
         if any(file.disabled for file in files):
-            return cls(permissions=permissions)
-        return cls(tuple(dict.fromkeys(hooks)), tuple(dict.fromkeys(unsupported)), permissions)
+            return cls((), (), permissions, env, withheld)
+        return cls(tuple(dict.fromkeys(hooks)), tuple(dict.fromkeys(unsupported)), permissions, env, withheld)
 
 
 def _files(project: Path) -> Iterator[_File]:
@@ -166,14 +178,31 @@ def _read(path: Path, shape: type[F]) -> F:
         raise invalid(path, error) from None
 
 
-def _permissions(folders: Sequence[Path]) -> Iterator[Permission]:
-    users = Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude").expanduser() / "settings.json"
+def _all_files(folders: Sequence[Path]) -> list[tuple[_UsersFile, Path]]:
+    """Each settings file with its folder, the one that wins last."""
+
+    def users(*paths: Path) -> list[tuple[_UsersFile, Path]]:
+        return [(_read(path, _UsersFile), path.parent) for path in paths if os.path.isfile(path)]
+
     below = [folder for folder in folders if folder.is_relative_to(folders[0])]
-    files: list[tuple[_UsersFile, Path]] = [(file, it.relative_to(folders[0])) for it in below for file in _files(it)]
-    files += [(_read(path, _UsersFile), path.parent) for path in (users, *_MANAGED) if os.path.isfile(path)]
+    own = [(file, folder.relative_to(folders[0])) for folder in below for file in _files(folder)]
+    return [*users(claude_folder() / "settings.json"), *own, *users(*_MANAGED)]
+
+
+def _permissions(files: Sequence[tuple[_UsersFile, Path]]) -> Iterator[Permission]:
     for file, folder in files:
         yield from (Permission(text, False, folder) for text in file.permissions.deny)
         yield from (Permission(text, True, folder) for text in file.permissions.ask)
+
+
+def _as_variable(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _is_for_commands(name: str, value: str) -> bool:
+    is_secret = is_secret_variable(name, value) or passwords_in(value) or mask_lookalikes(value) != value
+    is_the_sandboxes = name.upper() in ("HOME", "TMPDIR") or name.upper().endswith("_PROXY")
+    return name.isidentifier() and name.isascii() and "\0" not in value and not (is_secret or is_the_sandboxes)
 
 
 def _problem(event: str, handler: _Handler) -> str | None:

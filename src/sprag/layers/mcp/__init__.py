@@ -64,7 +64,7 @@ def _tools(run: Run, connections: Sequence[Connection]) -> Iterator[Tool]:
         try:
             description = (offered.description or "").strip()[:4000] or f"The tool {original} of {server}."
             definition = {"name": name, "description": description, "input_schema": _adapted(offered.input_schema)}
-            tool = Tool.from_schema(definition, partial(connection.call, original))
+            tool = Tool.from_schema(definition, partial(connection.call, run.journal, original))
         except UsageError as error:
             run.notify(f"The tool {original} of the MCP server {server} is left out. {error}")
             continue

@@ -1,6 +1,7 @@
 """An MCP server's settings, and the connection to it, with a deadline on everything."""
 
 import asyncio
+import base64
 import json
 import logging
 import os
@@ -13,10 +14,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sprag.core.messages import ToolResult
+from sprag.core.messages import Part, Text, ToolResult
+from sprag.core.protocols import Journal
 from sprag.errors import ToolError, UsageError
+from sprag.media import is_media, stored
 from sprag.shell.files import scripts
-from sprag.util.programs import SUPERVISOR
+from sprag.workspace.boundary import Launch
 
 if TYPE_CHECKING:
     from mcp import Client
@@ -137,8 +140,8 @@ class Connection:
             raise FileNotFoundError(f"{named} was not found")
         reading, writing = os.pipe()
         threading.Thread(target=self._drain, args=[reading], daemon=True).start()
-        args = [*SUPERVISOR[1:], "-1", "0", os.path.abspath(program), *server.args]
-        parameters = StdioServerParameters(command=SUPERVISOR[0], args=args, env=dict(server.env), cwd=server.folder)
+        command, *args = Launch([os.path.abspath(program), *server.args]).supervised()
+        parameters = StdioServerParameters(command=command, args=args, env=dict(server.env), cwd=server.folder)
         return stdio_client(parameters, errlog=held.enter_context(open(writing, "w")))
 
     def _drain(self, descriptor: int) -> None:
@@ -146,7 +149,7 @@ class Connection:
             self._last_words = (self._last_words + chunk)[-500:]
         os.close(descriptor)
 
-    async def call(self, tool: str, /, **arguments: Any) -> ToolResult:
+    async def call(self, journal: Journal, tool: str, /, **arguments: Any) -> ToolResult:
         name = self.server.name
         if self._client is None:
             raise ToolError(f"The MCP server {name} is no longer running, so the call was not sent.")
@@ -159,7 +162,8 @@ class Connection:
             ) from None
         except Exception as error:
             raise ToolError(UNKNOWN.format(name=name, what=f"failed ({_cause(error)})")) from None
-        return ToolResult(_text(result) or f"{tool} finished and returned nothing.", is_error=result.is_error)
+        content = await asyncio.to_thread(_content, journal, result)
+        return ToolResult(content or f"{tool} finished and returned nothing.", is_error=result.is_error)
 
 
 async def _list_tools(client: "Client") -> list["Offered"]:
@@ -173,15 +177,24 @@ async def _list_tools(client: "Client") -> list["Offered"]:
     return tools
 
 
-def _text(result: "CallToolResult") -> str:
-    parts = []
+def _content(journal: Journal, result: "CallToolResult") -> str | tuple[Part, ...]:
+    texts, media = [], []
     for block in result.content:
         source = getattr(block, "resource", block)
-        text = getattr(source, "text", None)
-        parts.append(f"[{getattr(source, 'uri', block.type)}: not text, so not shown]" if text is None else text)
-    if not any(parts) and result.structured_content is not None:
+        name, encoded = str(getattr(source, "uri", block.type)), getattr(source, "data", getattr(source, "blob", ""))
+        if (text := getattr(source, "text", None)) is not None:
+            texts.append(text)
+            continue
+        try:
+            if block.type != "image" and not is_media(base64.b64decode(encoded[:64])):
+                raise ValueError("not text, an image or a PDF")
+            media.append(stored(journal, name, base64.b64decode(encoded)))
+        except ValueError as error:
+            texts.append(f"[{name}: not shown: {error}]")
+    if not (any(texts) or media) and result.structured_content is not None:
         return json.dumps(result.structured_content, ensure_ascii=False)
-    return "\n".join(parts).strip()
+    text = "\n".join(texts).strip()
+    return (Text(f"{text}\n" if text else ""), *media) if media else text
 
 
 def _cause(error: BaseException) -> str:

@@ -18,6 +18,12 @@ export async function api(path, { body, signal, headers } = {}) {
   return (await checked(response)).json();
 }
 
+// An address for one of a run's images or PDFs. An <img> can't send the token.
+export async function mediaAddress(id, blob) {
+  const response = await checked(await fetch(`api/${runPath(id)}/media/${blob}`, { headers: authorised() }));
+  return URL.createObjectURL(await response.blob());
+}
+
 export const runPath = (id) => `runs/${encodeURIComponent(id)}`;
 
 // Gives `take` each batch of a run's events, once and in order, across any number of lost connections.

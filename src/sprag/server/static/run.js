@@ -38,23 +38,26 @@ export async function runPage(main, { signal, info, id }) {
 
   function asking(asked) {
     if (asked.kind === "question") return h(".card.question", h("h2", "The agent asks"), h(".said", asked.text));
-    const answer = (approve) => () => order("approvals", { approve, question: asked.seq });
+    const answer = (approve, scope) => () => order("approvals", { approve, scope, question: asked.seq });
+    const lasts = asked.permits.some((permit) => /^(host|read):/.test(permit));
     const shown = Object.entries(asked.input).map(([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
     return h(".card.question", { role: "alert" }, h("h2", `${asked.tool} needs your approval`), h("p.quiet", `Because ${asked.text}.`),
-      shown.length > 0 && h("pre", shown.join("\n")), h(".row", button(".primary", "Approve", answer(true)), button("", "Deny", answer(false))));
+      shown.length > 0 && h("pre", shown.join("\n")), h(".row", button(".primary", lasts ? "Approve for this run" : "Approve", answer(true)),
+        lasts && button("", "Once", answer(true, "once")), asked.permits.length > 0 && button("", "Always", answer(true, "always")), button("", "Deny", answer(false))));
   }
 
   const numbers = h("span.quiet.grow");
   function draw() {
     fill(numbers, [run.model, counted(run.steps, "step"), tokens(run.usage), dollars(run.cost), run.id].filter(Boolean).join(" · "));
     // Controls are redrawn only when they differ, so that they keep the focus while a run streams.
-    const state = JSON.stringify([run.status, run.unchecked, run.can_apply, run.question?.seq]);
+    const state = JSON.stringify([run.status, run.unchecked, run.can_apply, run.planning, run.question?.seq]);
     if (state === drawn) return;
     drawn = state;
     const open = [...AT_WORK, "waiting"].includes(run.status);
     document.title = `${run.status} · ${run.task.slice(0, 60)}`;
     fill(facts, badge(run.status), run.unchecked && badge(run.status, true), numbers, offline, button("", "Changes", () => (changes.firstChild ? fill(changes) : showChanges())),
       run.can_apply && button(run.status === "completed" ? ".primary" : "", "Apply to project", apply),
+      run.planning && run.status === "completed" && button(".primary", "Carry out the plan", () => order("approvals", { approve: true })),
       !run.parent && open && button("", "Cancel", () => order("cancel")),
       !run.parent && ["failed", "cancelled"].includes(run.status) && button("", "Resume", () => order("resume")));
     fill(question, run.question && asking(run.question));

@@ -1,6 +1,6 @@
 // A run's events as a list of steps. What is folded is built only when it is opened, which keeps long runs quick.
 
-import { api, follow, runPath } from "./api.js";
+import { api, follow, mediaAddress, runPath } from "./api.js";
 import { badge, counted, dollars, fill, folded, h, prose, tokens } from "./dom.js";
 
 const NEW_PREFIX = {
@@ -47,20 +47,33 @@ export class Trace {
     home.append(h(`.aside.${kind}`, text));
   }
 
-  fromPerson(label, text) {
-    this.outside(h(".card.person", h(".quiet", label), text && h(".said", text)));
+  fromPerson(label, text, attached = []) {
+    const texts = attached.filter((part) => part.type === "text").map(({ text }) => folded("", text.trim().split("\n")[0], () => h("pre", text.trim())));
+    this.outside(h(".card.person", h(".quiet", label), text && h(".said", text), texts, this.media(attached)));
   }
 
-  on_run_started({ task }) {
-    if (task.length > 200) this.fromPerson("Task", task);
+  media(parts = []) {
+    return parts.filter((part) => part.type === "media").map(({ text, media_type, blob }) => {
+      const isImage = media_type.startsWith("image/"), label = text.trim();
+      const link = h("a.media", isImage ? { target: "_blank" } : { download: "document.pdf" }, label);
+      mediaAddress(this.id, blob).then((address) => {
+        link.href = address;
+        if (isImage) fill(link, h("img", { src: address, alt: label }));
+      }, () => link.append(" (no longer stored)"));
+      return link;
+    });
+  }
+
+  on_run_started({ task, attached }) {
+    if (task.length > 200 || attached?.length) this.fromPerson("Task", task, attached);
   }
 
   on_task_prefaced({ text }) {
     this.element.append(folded("", [h("b", "Ahead of the task"), text.slice(0, 200)], () => h("pre", text)));
   }
 
-  on_run_resumed({ message }) {
-    if (message) this.fromPerson("You", message);
+  on_run_resumed({ message, attached }) {
+    if (message) this.fromPerson("You", message, attached);
   }
 
   on_answered({ approved, text }) {
@@ -103,12 +116,13 @@ export class Trace {
     fill(entry.output, result.text);
     entry.details.classList.toggle("error", result.is_error);
     entry.details.open ||= result.is_error;
+    entry.holder.append(...this.media(result.added));
   }
 
   on_files_changed({ changes, cause, seq }) {
     const files = changes.filter((change) => change.before?.blob || change.after?.blob).map((change) => change.path);
     if (!files.length) return;
-    const verb = { guard: "Put back", rollback: "Put back", undo: "Undid" }[cause] ?? "Changed";
+    const verb = { guard: "Put back", rollback: "Put back", undo: "Undid", job: "A job changed" }[cause] ?? "Changed";
     const load = () => api(`${runPath(this.id)}/diff?event=${seq}`).then(
       (found) => found.flatMap((file) => [found.length > 1 ? h("pre.input", file.path) : [], diffView(file.diff)]).flat(),
       (error) => h("pre.bad", error.message));
@@ -134,6 +148,7 @@ export class Trace {
   }
 
   on_note_added({ note }) {
+    if (note.source === "todo") return (this.step ?? this.element).append(h("pre.todo", note.text.replace(/.*\n/, "")));
     (this.step ?? this.element).append(folded("", [h("b", `Note from ${note.source}`), note.text.slice(0, 200)], () => h("pre", note.text)));
   }
 

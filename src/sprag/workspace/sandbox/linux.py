@@ -1,21 +1,28 @@
 """The Linux tiers. bubblewrap shows only what is allowed; Landlock with seccomp needs nothing installed."""
 
+import errno
 import os
+import socket
+import subprocess
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sprag.util.paths import inside
 from sprag.util.programs import script
 from sprag.workspace.boundary import Launch, Policy, Tier
-from sprag.workspace.sandbox.seccomp import Tracked, seccomp_filter
+from sprag.workspace.sandbox.seccomp import Tracked, UnixSockets, seccomp_filter
 
 if TYPE_CHECKING:
     from landlockpy import AccessFS, Ruleset
 
 _ISOLATION = ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
+_HOLDER = script(Path(__file__).with_name("holder.py"))
+_LISTENING = "0A"
 _CONFINE = script(Path(__file__).with_name("confine.py"))
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty", "/dev/ptmx", "/dev/pts")
 # The first versions that control truncation, and connections to Unix sockets.
@@ -31,14 +38,15 @@ def abi() -> int:
 
 def _confined(argv: Sequence[str], policy: Policy, ruleset: "Ruleset | None", *, internet: bool) -> Launch:
     tracked: Tracked = "nothing" if policy.tracker < 0 else "reads too" if policy.unreadable else "writes"
-    rules = seccomp_filter(internet=internet, unix=abi() >= _UNIX_SOCKET_ABI, tracked=tracked).hex()
+    unix: UnixSockets = "any" if abi() >= _UNIX_SOCKET_ABI else "none" if policy.tracker < 0 else "tracked"
+    rules = seccomp_filter(internet=internet, unix=unix, tracked=tracked).hex()
     descriptors = [ruleset.fileno() if ruleset else -1, policy.tracker]
     return Launch([*_CONFINE, *map(str, descriptors), rules, *argv], [it for it in descriptors if it >= 0])
 
 
 @contextmanager
-def _own_unix_sockets_only(writable: Sequence[Path]) -> Iterator["Ruleset | None"]:
-    """A ruleset for bubblewrap, whose mounts don't stop a connection. On older kernels seccomp refuses them all."""
+def _own_unix_sockets_only(policy: Policy) -> Iterator["Ruleset | None"]:
+    """A ruleset for bubblewrap, whose mounts don't stop a connection. On older kernels the tracker does."""
     from landlockpy import AccessFS, AccessNet, Ruleset, Scope
 
     if abi() < _UNIX_SOCKET_ABI:
@@ -47,8 +55,11 @@ def _own_unix_sockets_only(writable: Sequence[Path]) -> Iterator["Ruleset | None
     rights = AccessFS.RESOLVE_UNIX | AccessFS.REFER
     with Ruleset(handled_fs=rights, handled_net=AccessNet.NONE, scoped=Scope.ABSTRACT_UNIX_SOCKET) as ruleset:
         # Any ruleset forbids moves between folders, except where it allows them.
-        for folder in writable:
+        for folder in (*policy.writable, *(Path(f"{policy.root_of_views}{it}") for it in policy.views.values())):
             _allow(ruleset, folder, AccessFS.REFER)
+        # A job's sockets may be there. The rule would also cover whatever of the user's is mounted below it.
+        if not any(inside(path, [Path("/tmp")]) for path in (*policy.writable, *policy.readable)):
+            _allow(ruleset, policy.temporary, rights)
         yield ruleset
 
 
@@ -60,10 +71,11 @@ class Bubblewrap(Tier):
 
     @contextmanager
     def wrap(self, argv: Sequence[str], policy: Policy) -> Iterator[Launch]:
-        options = [*_ISOLATION, *(["--share-net"] if policy.network else []), *_mounts(policy)]
-        with _own_unix_sockets_only(policy.writable) as ruleset:
+        options = [*_ISOLATION, *(["--share-net"] if policy.network or policy.namespaces else []), *_mounts(policy)]
+        with _own_unix_sockets_only(policy) as ruleset:
             inner = _confined(argv, policy, ruleset, internet=True)
-            yield Launch([self.program, *options, "--chdir", str(policy.folder), "--", *inner.argv], inner.descriptors)
+            argv = [self.program, *options, "--chdir", str(policy.folder), "--", *inner.argv]
+            yield Launch(argv, inner.descriptors, policy.namespaces)
 
     def cannot_protect(self, policy: Policy) -> list[Path]:
         return [path for path in policy.protected if not _can_mount(path)]
@@ -75,10 +87,10 @@ def _can_mount(path: Path) -> bool:
 
 
 def _mounts(policy: Policy) -> list[str]:
-    mounts: dict[Path, list[str]] = {}
+    mounts = {path: ["--bind", str(source)] for path, source in policy.views.items()}
     for path in policy.readable:
         shown_already = inside(path.parent, [*policy.writable, *policy.readable]) and not inside(path, policy.hidden)
-        if not shown_already:
+        if not shown_already and path not in policy.views:
             mounts[path] = ["--ro-bind-try", str(path)]
     read_only = [path for path in policy.protected if _can_mount(path)]
     # A mount point can't be renamed, so the folders above a protected file can't be swapped for copies.
@@ -86,9 +98,14 @@ def _mounts(policy: Policy) -> list[str]:
     mounts |= {path: ["--bind", str(path)] for path in (*policy.writable, *pinned) if not inside(path, read_only)}
     mounts |= {path: ["--ro-bind", str(path)] for path in read_only}
     mounts |= {path: ["--tmpfs"] if path.is_dir() else ["--ro-bind", os.devnull] for path in policy.hidden}
-    # Mount points under /tmp get a folder of their own, or a write next to the workspace would seem to succeed.
-    for path in [path for path in mounts if path.is_relative_to("/tmp") and len(path.parts) > 3]:
-        mounts.setdefault(Path(*path.parts[:3]), ["--tmpfs"])
+    mounts |= {path: ["--ro-bind", str(source)] for path, source in policy.stand_ins.items()}
+    mounts |= {path: ["--symlink", str(target)] for path, target in policy.links.items()}
+    # Mount points in a private folder get one of their own, or a write beside the workspace would seem to succeed.
+    for private in (Path("/tmp"), *islice(policy.views, 1)):
+        for path in [path for path in mounts if inside(path.parent.parent, [private])]:
+            top = private / path.relative_to(private).parts[0]
+            if private.name == "tmp" or (inside(path, policy.writable) and top.name[0] != "."):
+                mounts.setdefault(top, ["--tmpfs"])
 
     options = ["--dev", "/dev", "--proc", "/proc", "--bind", str(policy.temporary), "/tmp"]
     for path in sorted(mounts):
@@ -146,3 +163,75 @@ def _allow(ruleset: "Ruleset", path: Path, rights: "AccessFS") -> None:
     on_files = AccessFS.READ_FILE | AccessFS.WRITE_FILE | AccessFS.EXECUTE | AccessFS.TRUNCATE | AccessFS.IOCTL_DEV
     with suppress(FileNotFoundError, PermissionError):
         ruleset.allow_path(path, rights if path.is_dir() else rights & on_files)
+
+
+class Namespaces:
+    """A network and mounts for one run. Each command's sandbox starts inside them, so all share one loopback."""
+
+    def __init__(self, bubblewrap: Bubblewrap) -> None:
+        self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._turn = threading.Lock()
+        options = ["--unshare-user", "--unshare-net", "--cap-add", "ALL", "--dev-bind", "/", "/"]
+        with theirs:
+            self._holder = subprocess.Popen(
+                [bubblewrap.program, *options, *_HOLDER, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env={},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        self._descriptors: list[int] = []
+        try:
+            self._descriptors = self._ask("open", *(f"/proc/self/ns/{name}" for name in ("user", "mnt", "net")), "/")
+        except OSError:
+            self.close()
+            raise
+        # Ahead of a path, this leads to what is mounted there.
+        self.root = f"/proc/self/fd/{self._descriptors[3]}"
+
+    def to_enter(self, *, network: bool) -> list[int]:
+        """The namespaces' descriptors. A command that has the user's network stays out of the run's."""
+        return self._descriptors[:2] if network else self._descriptors[:3]
+
+    def overlay(self, lower: Path, changes: Path, work: Path, target: Path) -> bool:
+        """Show a folder with every write going to `changes`. Return whether the file systems allow that."""
+        with suppress(OSError):
+            self._ask("overlay", lower, changes, work, target)
+            return True
+        return False
+
+    def bind(self, source: Path, target: Path) -> None:
+        self._ask("bind", source, target)
+
+    def new_socket(self, family: int = socket.AF_INET) -> socket.socket:
+        """A socket of the run's network, for use out here."""
+        made = socket.socket(fileno=self._ask("socket", str(int(family)))[0])
+        made.setblocking(False)
+        return made
+
+    def listening(self) -> dict[str, int]:
+        """The port of each TCP listener, by its inode."""
+        ports: dict[str, int] = {}
+        for table in ("tcp", "tcp6"):
+            with suppress(OSError), open(self._ask("open", f"/proc/self/net/{table}")[0]) as file:
+                rows = [line.split() for line in file]
+                ports |= {row[9]: int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == _LISTENING}
+        return ports
+
+    def close(self) -> None:
+        self._line.close()
+        for descriptor in self._descriptors:
+            os.close(descriptor)
+        self._holder.wait()
+
+    def _ask(self, *words: str | Path) -> list[int]:
+        with self._turn:
+            self._line.send(b"\0".join(map(os.fsencode, words)))
+            answer, descriptors, _, _ = socket.recv_fds(self._line, 16, 4)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        if answer != b"0":
+            raise OSError(int(answer or errno.EPIPE), "the run's namespaces")
+        return descriptors

@@ -22,6 +22,7 @@ _ALLOW, _FAIL = 0x7FFF0000, 0x00050000
 _NOTIFY, _IF_ANY_BIT = 0x7FC00000, 0x45
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 Tracked = Literal["nothing", "writes", "reads too"]
+UnixSockets = Literal["none", "tracked", "any"]
 
 
 class PathCall(NamedTuple):
@@ -65,6 +66,7 @@ _PATH_CALLS = {
 PATH_CALLS = {
     number: call for call in _PATH_CALLS.values() if (number := call.numbers[platform.machine() == "aarch64"])
 }
+BIND, CONNECT = (200, 203) if platform.machine() == "aarch64" else (49, 42)
 # Its flags are out of the filter's sight. Programs fall back to `openat` when it is missing.
 _OPENAT2 = 437
 
@@ -79,24 +81,27 @@ def _when(value: int, *body: bytes) -> bytes:
 
 
 @cache
-def seccomp_filter(*, internet: bool, unix: bool, tracked: Tracked) -> bytes:
+def seccomp_filter(*, internet: bool, unix: UnixSockets, tracked: Tracked) -> bytes:
     """Allow sockets of the chosen families only, and report what is `tracked`. io_uring could evade both."""
     if platform.machine() not in _MACHINES:
         raise OSError(f"there is no seccomp filter for {platform.machine()}")
     architecture, open_socket, open_pair, keyring = _MACHINES[platform.machine()]
     allow, deny, absent = _op(_RETURN, _ALLOW), _op(_RETURN, _FAIL | errno.EACCES), _op(_RETURN, _FAIL | errno.ENOSYS)
-    wanted = {_AF_NETLINK: True, socket.AF_INET: internet, socket.AF_INET6: internet, socket.AF_UNIX: unix}
+    wanted = {_AF_NETLINK: True, socket.AF_INET: internet, socket.AF_INET6: internet, socket.AF_UNIX: unix == "any"}
     families = [family for family, allowed in wanted.items() if allowed]
     # A datagram socket from a pair can still send to any other, by its path.
     connected_only = [_op(_LOAD, _SECOND_ARGUMENT), _op(_AND, 0xF), _when(socket.SOCK_STREAM, allow)]
     connected_only += [_when(socket.SOCK_SEQPACKET, allow), deny]
+    opening = [_when(family, allow) for family in families]
+    opening += [_when(socket.AF_UNIX, *connected_only)] if unix == "tracked" else []
     return b"".join(
         [
             _op(_LOAD, _ARCHITECTURE) + _op(_IF_EQUAL, architecture, 1, 0) + absent,
             _op(_LOAD, _CALL) + _op(_IF_AT_LEAST, _X32_CALLS, 0, 1) + absent,
             *(_when(call, absent) for call in (_IO_URING_SETUP, *keyring)),
-            _when(open_socket, _op(_LOAD, _FIRST_ARGUMENT), *(_when(family, allow) for family in families), deny),
-            b"" if unix else _when(open_pair, *connected_only),
+            _when(open_socket, _op(_LOAD, _FIRST_ARGUMENT), *opening, deny),
+            b"" if unix == "any" else _when(open_pair, *connected_only),
+            *(_when(call, _op(_RETURN, _NOTIFY)) for call in (BIND, CONNECT) if unix == "tracked"),
             b"" if tracked == "nothing" else _when(_OPENAT2, absent) + _reports(reads=tracked == "reads too"),
             allow,
         ]

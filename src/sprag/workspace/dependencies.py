@@ -1,0 +1,60 @@
+"""Lending a project's `.venv` and `node_modules` to a copy of it, so that they run the copy's code.
+
+The copy gets folders of its own, filled with links. Only what names the original, such as an editable install or a
+script's first line, is rewritten. So a package can be added in the copy, and the original stays as it is.
+"""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from sprag.util.git import Repository
+from sprag.util.paths import INSTALLED
+
+# The folders that are made anew. Anything else is one link.
+_OPENED = re.compile(r"bin|lib(64)?(/[^/]+(/site-packages)?)?|\.bin|@[^/]+")
+_MAY_NAME_THE_PROJECT = re.compile(r"pyvenv\.cfg|(bin|\.bin)/[^/]+|.*/(.*\.(pth|egg-link)|_+editable[^/]*\.py)")
+# A bundler's or a compiler's cache belongs to the code that it was made from.
+_CACHES = {".cache", ".vite", ".vite-temp", ".tmp", ".vitest"}
+_LARGEST_SCRIPT = 100_000
+
+
+def lend_dependencies(original: Path, copy: Path) -> list[Path]:
+    """Give the copy each folder of installed packages that it lacks. Return the original's, which it must read."""
+    lent = []
+    for name in installed_in(original):
+        folder, twin = original / name, copy / name
+        if twin.parent.is_dir() and twin.parent.resolve() == twin.parent:
+            if not os.path.lexists(twin):
+                _mirror(folder, twin, "", (os.fsencode(original), os.fsencode(copy)))
+            lent.append(folder)
+    return lent
+
+
+def installed_in(project: Path) -> list[str]:
+    names = {*INSTALLED, *(name for name in Repository.at(project).ignored() if os.path.basename(name) in INSTALLED)}
+    folders = [project / name for name in sorted(names)]
+    real = [folder for folder in folders if folder.is_dir() and folder.resolve() == folder]
+    return [os.path.relpath(it, project) for it in real if it.name == "node_modules" or (it / "pyvenv.cfg").exists()]
+
+
+def _mirror(folder: Path, twin: Path, below: str, move: tuple[bytes, bytes]) -> None:
+    twin.mkdir()
+    for entry in os.scandir(folder):
+        name, path, target = f"{below}{entry.name}", Path(entry.path), twin / entry.name
+        if entry.is_symlink():
+            # A package of the same workspace is a relative link, which now leads into the copy.
+            target.symlink_to(os.fsdecode(_moved(os.fsencode(os.readlink(path)), move)))
+        elif entry.is_dir() and _OPENED.fullmatch(name):
+            _mirror(path, target, f"{name}/", move)
+        elif entry.is_file() and _MAY_NAME_THE_PROJECT.fullmatch(name) and entry.stat().st_size < _LARGEST_SCRIPT:
+            content = path.read_bytes()
+            target.write_bytes(content if b"\0" in content else _moved(content, move))
+            shutil.copymode(path, target)
+        elif name not in _CACHES:
+            target.symlink_to(path)
+
+
+def _moved(content: bytes, move: tuple[bytes, bytes]) -> bytes:
+    return re.sub(re.escape(move[0]) + rb"(?![\w.-])", lambda _: move[1], content)
