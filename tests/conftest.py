@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ from support import KEY, needed
 from support.served import TOKEN, Served
 from support.server import PROTOCOLS, Server
 from support.sharing import write
+from support.web import web_server
 
 from sprag import Agent, Sandbox
 from sprag.testing import ScriptedModel, call
@@ -29,7 +31,9 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 def isolated(tmp_path, monkeypatch):
     """No test can reach a real model, or the state and settings of whoever runs it."""
     for name in list(os.environ):
-        if name.startswith(("ANTHROPIC_", "CLAUDE_", "OPENAI_", "OLLAMA_", "SPRAG_", "OTEL_", "GIT_", "XDG_")):
+        if name.upper().endswith("_PROXY") or name.startswith(
+            ("ANTHROPIC_", "CLAUDE_", "CODEX_", "OPENAI_", "OLLAMA_", "SPRAG_", "OTEL_", "GIT_", "XDG_")
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("RUSTUP_HOME", os.environ.get("RUSTUP_HOME", os.path.expanduser("~/.rustup")))
     monkeypatch.setenv("HOME", str(tmp_path / "nobody-home"))
@@ -193,3 +197,39 @@ def sprag():
         return subprocess.run(command, input=stdin, capture_output=True, timeout=timeout, **options)
 
     return run
+
+
+@pytest.fixture
+def namespaces():
+    """For what only bubblewrap can do: a loopback that a run's commands share, and the network by host."""
+    chosen = trial("bubblewrap", shutil.which("bwrap"))
+    needed(getattr(chosen, "has_namespaces", False), "bubblewrap can't make namespaces here")
+
+
+@pytest.fixture
+def names(monkeypatch):
+    """The addresses that names have, for Sprag's proxy. No test asks a real resolver."""
+    known, resolve = {}, socket.getaddrinfo
+
+    def look_up(host, *args, **options):
+        if str(host).endswith(".test") and host not in known:
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return resolve(known.get(host, host), *args, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    return known
+
+
+@pytest.fixture
+def internet(namespaces, names, monkeypatch):
+    """The user's own proxy, which answers for every host."""
+    with web_server() as proxy:
+        monkeypatch.setenv("all_proxy", f"http://me:proxy-password@127.0.0.1:{proxy.port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1,direct.test")
+        yield proxy
+
+
+@pytest.fixture
+def home(tmp_path):
+    (folder := tmp_path / "nobody-home").mkdir(exist_ok=True)
+    return folder

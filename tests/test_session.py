@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from sprag import Agent, RunWaiting, UsageError
+from sprag import Agent, Hook, RunWaiting, UsageError
 from sprag.journal import SqliteJournal
 from sprag.session import Session
 from sprag.testing import ScriptedModel, call
@@ -91,3 +91,20 @@ def test_cancelling_ends_the_work_and_the_run_can_go_on():
 
     asyncio.run(cancel_and_resume())
     assert session.summary.status == "completed"
+
+
+def test_in_a_conversation_only_a_turn_that_changed_something_is_sent_back(workspace):
+    steps = [
+        call("run_bash", command="ls"),
+        "It is red.",
+        call("write_file", path="a", content=""),
+        "Early.",
+        call("write_file", path="b", content=""),
+        "Done.",
+    ]
+    agent = Agent(model := ScriptedModel(*steps), workspace=workspace, hooks=[Hook("tests", "before_stop", "ls b")])
+    session = Session(agent.journal, "c", lambda: agent)
+    asyncio.run(session.send("Why is it red?"))
+    assert (len(model.requests), session.summary.unchecked) == (2, True)
+    asyncio.run(session.send("Mend it."))
+    assert (model.steps, session.summary.unchecked) == ([], False)

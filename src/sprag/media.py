@@ -9,7 +9,7 @@ import math
 import re
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -169,12 +169,12 @@ def read_content(journal: Journal, content: Content) -> tuple[str, tuple[Part, .
     return checked_message(words), tuple(part for part in parts if not isinstance(part, str))
 
 
-def with_stand_ins(messages: Sequence[Message], stand_ins: Mapping[Media, Text]) -> list[Message]:
-    """The messages with words in place of some of their files, and so without their reasoning."""
+def with_stand_ins(messages: Sequence[Message], stand_in: Callable[[Media], Part]) -> list[Message]:
+    """The messages with what `stand_in` gives for each file in turn, and so without their reasoning."""
 
     def parts(content: Note | ToolResult) -> str | tuple[Part, ...]:
         return (
-            tuple(stand_ins.get(it, it) if isinstance(it, Media) else it for it in content.parts)
+            tuple(stand_in(it) if isinstance(it, Media) else it for it in content.parts)
             if content.media
             else content.content
         )

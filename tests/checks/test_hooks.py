@@ -165,3 +165,16 @@ def test_a_commit_that_fails_its_hook_does_not_stay(play, repository, git, commi
     assert (good.is_error, "+bad" in bad.text, "separate calls" in pushing.text) == (False, True, True)
     assert git("log", "--all", "--format=%s", "HEAD").split() == ["Good", "Start"]
     assert git("status", "--porcelain") == "M  README.md"
+
+
+@pytest.mark.parametrize("last", ["good", "bad", "missed"])
+def test_edits_in_one_reply_are_reported_as_made_and_linted_once_at_the_end(play, workspace, last):
+    edits = [call("write_file", path="a.py", content="bad"), call("write_file", path="b.py", content="bad")]
+    edits.append(call("edit_file", path="a.py", old="bad", new="good"))
+    edits.append(call("edit_file", path="b.py", old="missed" if last == "missed" else "bad", new=f"{last}!"))
+    results = play(
+        edits, hooks=[Hook("lint", "after_edit", 'echo "$@" | tee -a .runs; ! grep -l bad "$@"', files="*.py")]
+    ).results
+    assert [result.is_error for result in results] == [False, False, False, last == "missed"]
+    assert ['"lint" failed' in result.text for result in results] == [False, False, False, last != "good"]
+    assert (workspace / ".runs").read_text() == "./a.py ./b.py\n"

@@ -10,6 +10,7 @@ import tempfile
 import pytest
 from support import needed, processes_with, unique_seconds, wait_until
 from support.server import Turn, use
+from support.sharing import PAUSE, during_the_pause, read, write
 
 
 class Terminal:
@@ -117,7 +118,7 @@ def test_approval_is_asked_in_place_and_ctrl_c_keeps_the_conversation(terminal, 
     terminal.type("/continue")
     terminal.shows("Which port?", then="Your answer:")
     terminal.type("", "C-c")
-    terminal.shows("Your answer:", then=">")
+    terminal.shows("Which port?\nInterrupted.")
     terminal.type("8443")
     terminal.shows("Still here.")
     assert [text in server.last for text in ("Add a rule.", "outcome is unknown", "8443")] == [True] * 3
@@ -142,3 +143,75 @@ def test_a_mistake_is_learned_in_the_conversation_and_guarded_at_once(terminal, 
     terminal.type("Write b.")
     terminal.shows("Blocked.")
     assert ("guard no-todo" in terminal.screen, (workspace / "b").exists()) == (True, False)
+
+
+def test_typing_steers_escape_interrupts_and_a_slip_is_no_denial(terminal, server, workspace):
+    seconds = unique_seconds()
+    server.script(
+        use("run_bash", command=PAUSE),
+        use("write_file", path="AGENTS.md", content="Rule."),
+        use("run_bash", command=f"sleep {seconds}"),
+    )
+    terminal.type("Work.")
+    terminal.shows("Type to steer", then="…")
+    terminal.type("Use tabs.")
+    terminal.shows("> Use tabs.", then="…")
+    terminal.type("And half a th", "-l", "o")
+    terminal.shows("Use tabs.", then="half a tho")
+    during_the_pause(workspace, lambda: None)
+    terminal.shows("question above waits", then="half a tho")
+    assert "Use tabs." in server.last
+    terminal.type("ught.")
+    terminal.shows("> And half a thought.", then="instead:")
+    terminal.type("a")
+    terminal.shows("instead: a\n", then="instead:")
+    terminal.type("y")
+    wait_until(lambda: processes_with(seconds))
+    terminal.type("", "Escape")
+    terminal.shows("Interrupted.")
+    assert (processes_with(seconds), (workspace / "AGENTS.md").read_text(), "half a thought." in server.last) == (
+        [],
+        "Rule.",
+        True,
+    )
+
+
+def test_files_commands_skills_and_the_to_do_list(terminal, server, workspace):
+    write(workspace, {"src/parser.py": "PARSER", ".claude/commands/fix.md": "Mend issue $ARGUMENTS."})
+    server.script(use("todo", items=["[x] Read", "Mend"]), "Seen.", "Mended.")
+    terminal.type("!echo FROM-$((1 + 1))")
+    terminal.shows("FROM-2")
+    terminal.type("Look at @par", "s")
+    terminal.shows("@src/parser.py", then="")
+    terminal.type("", "Tab")
+    terminal.shows("Look at @src/parser.py", then="")
+    terminal.type(" now")
+    terminal.shows("Seen.")
+    assert ("PARSER" in server.last, "FROM-2" in server.last, "[x] Read\n    [ ] Mend" in terminal.screen) == (
+        True,
+        True,
+        True,
+    )
+    terminal.type("/fix 12")
+    terminal.shows("Mended.")
+    assert "Mend issue 12." in server.last
+
+
+def test_a_plan_is_accepted_and_continue_comes_back_to_the_end(terminal, server, workspace, sprag):
+    server.script(
+        use("write_file", path="a", content="early"),
+        "My plan.",
+        use("write_file", path="b", content="x"),
+        "It is **built**.",
+        "Other.",
+    )
+    terminal.type("/plan Build it.")
+    terminal.shows("y carries the plan out.", then="plan>")
+    terminal.type("y")
+    terminal.shows("It is built.")
+    assert read(workspace, "a", "b") == [None, "x"]
+    terminal.type("/exit")
+    terminal.shows("sprag --continue", then="left 0")
+    sprag("run", "Something else.")
+    terminal.tmux("new-window", f"{sys.executable} -m sprag --continue")
+    terminal.shows("Carry it out.\nIt is built.")

@@ -1,11 +1,12 @@
 import os
+from datetime import date
 
 from support.server import use
 
 from sprag import Agent
 from sprag.core.messages import Note
 from sprag.models import connect
-from sprag.testing import call
+from sprag.testing import ScriptedModel, call
 
 
 def make(workspace, *names):
@@ -65,3 +66,42 @@ def test_compaction_keeps_the_task_and_drops_the_old_list(server, workspace):
     model = connect("anthropic:m", context_window=5000)
     Agent(model, workspace=workspace).run_sync("Count.")
     assert ("A summary." in server.last, "Count." in server.last, "gone-by-now" in server.last) == (True, True, False)
+
+
+def test_the_date_and_gits_state_come_with_the_task_and_leave_the_system_prompt_alone(play, repository, git):
+    before = play().requests[0]
+    git("switch", "-qc", "topic")
+    make(repository, "README.md", "new.txt")
+    after = play().requests[0]
+    expected = [f"Date: {date.today()}", f"Workspace: {repository}", "Git branch: topic", " M README.md\n?? new.txt"]
+    assert ([it for it in expected if it not in after.messages[0].preface], after.system) == ([], before.system)
+    assert ("Git status: clean" in before.messages[0].preface, "no credentials" in after.system) == (True, True)
+
+
+def test_looking_at_gits_state_starts_none_of_the_workspaces_programs(play, repository, git, tmp_path):
+    git("config", "filter.own.clean", f"touch {tmp_path}/escaped; cat")
+    (repository / ".gitattributes").write_text("* filter=own")
+    (repository / "README.md").write_text("A project!\n")
+    assert ("M README.md" in play().requests[0].messages[0].preface, (tmp_path / "escaped").exists()) == (True, False)
+
+
+def test_a_later_message_says_that_the_branch_has_changed(repository, git):
+    agent = Agent(model := ScriptedModel("One.", "Two.", "Three."), workspace=repository)
+    agent.run_sync("Go.", id="r")
+    agent.resume_sync("r", "More.")
+    git("switch", "-qc", "topic")
+    agent.resume_sync("r", "More.")
+    assert ["Git branch: topic" in note for note in model.notes] == [False, False, False, True]
+
+
+def test_the_to_do_list_and_the_date_outlast_compaction(server, workspace):
+    lists = [use("todo", items=[f"[>] {word}"]) for word in ("Outdated", "Current")]
+    steps = iter([*lists, *(use("run_bash", command=f"seq {n} {n + 350}") for n in range(1000, 1012))])
+    server.otherwise = lambda body: next(steps, "Done.") if body.get("tools") else "A summary."
+    Agent(connect("anthropic:m", context_window=7000), workspace=workspace).run_sync("Count.")
+    assert [word in server.last for word in ("A summary.", "[>] Current", "Outdated", "Date: ")] == [
+        True,
+        True,
+        False,
+        True,
+    ]

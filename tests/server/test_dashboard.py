@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from playwright.sync_api import expect
 from support import ROOT, picture
+from support.pictures import image, pdf
 from support.routing import BAD, LINE
 from support.served import TOKEN
 from support.server import Turn, use
@@ -143,3 +144,22 @@ def test_a_workflow_is_shown_as_a_tree(page, serve, server):
     page.locator("details.child > summary").first.click()
     expect(page.locator("details.child .step")).to_contain_text(re.compile("Step 1.*Copy the data"))
     picture(page, "workflow")
+
+
+def test_pictures_the_to_do_list_and_a_plan(page, serve, server, sprag, repository):
+    (repository / "shot.png").write_bytes(image((640, 200)))
+    (repository / "spec.pdf").write_bytes(pdf("Total"))
+    server.script([use("read_file", path="shot.png"), use("todo", items=["[x] Look", "[ ] Mend"])], "A plan.", "Built.")
+    sprag("run", "Match @spec.pdf", "--plan", "--id", "r")
+    api = serve()
+    page.goto(f"{api.url}/#token={TOKEN}")
+    page.get_by_text("Match @spec.pdf").click()
+    expect(page.get_by_alt_text("shot.png")).to_have_js_property("naturalWidth", 640)
+    expect(page.get_by_text("[ ] Mend", exact=False).last).to_be_visible()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="spec.pdf: a PDF of 1 page").click()
+    assert download.value.path().read_bytes().startswith(b"%PDF")
+    picture(page, "pictures")
+    page.get_by_role("button", name="Carry out the plan").click()
+    expect(page.get_by_text("Built.")).to_be_visible()
+    assert api.http.get(f"/api/runs/r/media/{'0' * 64}").status_code == 404

@@ -6,7 +6,7 @@ import sys
 import time
 
 from mcp.server import MCPServer
-from mcp.types import ToolAnnotations
+from mcp.types import ImageContent, ToolAnnotations
 
 server = MCPServer("test")
 
@@ -21,6 +21,12 @@ def add(a: int, b: int) -> int:
 def drop_table() -> str:
     """Drop."""
     return "dropped"
+
+
+@server.tool()
+def picture(data: str) -> ImageContent:
+    """Send a picture back."""
+    return ImageContent(data=data, mime_type="image/png")
 
 
 @server.tool()

@@ -114,7 +114,8 @@ def chat(body, native=False):
             open_calls.remove(message["tool_call_id"])
             continue
         require(not open_calls, "each call needs a tool message")
-        require((message["content"] or "").strip() or message.get("tool_calls"), "a message has no content")
+        require(not (native and isinstance(message["content"], list)), "content must be text")
+        require(str(message["content"] or "").strip() or message.get("tool_calls"), "a message has no content")
         for call in message.get("tool_calls", []):
             arguments = call["function"]["arguments"]
             require(isinstance(arguments, dict) if native else is_json_object(arguments), "arguments are not JSON")

@@ -105,3 +105,10 @@ def test_reading_is_paged_and_says_what_is_wrong(play, workspace):
     ]
     results = play([call("read_file", **input) for input, _ in expected]).results
     assert [text for (_, text), result in zip(expected, results, strict=True) if text not in result.text] == []
+
+
+def test_a_missed_edit_names_an_invisible_difference(play, workspace):
+    (workspace / "a.md").write_text("costs 40\u00a0euros\n")
+    assert (
+        "U+00A0 NO-BREAK SPACE" in play(call("edit_file", path="a.md", old="40 euros", new="45 euros")).results[0].text
+    )

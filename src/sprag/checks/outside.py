@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -26,6 +26,8 @@ _SCRIPTS_OF = {
     "npm pnpm yarn bun npx": "the scripts of package.json and its dependencies",
     "cargo go mvn gradle pip uv poetry tox nox pytest pre-commit mise task rake bundle terraform": "the project's code",
 }
+# What git, gh and docker start in turn.
+_HELPERS = ("git", "ssh", "sh", "bash", "gpg", "git-lfs", "git-credential-manager", "docker-credential-desktop")
 _ONLY_FOLLOWS = {"git", "cd", "echo", "head", "tail"}
 
 
@@ -36,13 +38,21 @@ def may_start(line: str, root: Path) -> list[str]:
     ]
     for command in parse(line).commands:
         found += [what for programs, what in _SCRIPTS_OF.items() if command.program in programs.split()]
-        if "/" not in command.words[0] and inside(Path(shutil.which(command.words[0]) or "/").resolve().parent, [root]):
-            found.append(f"the workspace's own {command.program}")
+        found += [f"the workspace's own {name}" for name in _planted([command.words[0], *_HELPERS], root)]
         if command.program == "docker" and {"build", "compose", "buildx"} & set(command.words):
             found.append("the project's Docker files")
         if command.program in ("git", "gh"):
             found += _started_by_git(command, root)
     return list(dict.fromkeys(found))
+
+
+def _planted(names: Sequence[str], root: Path) -> list[str]:
+    """Those of the programs that the user's PATH finds in the workspace."""
+    search = os.pathsep.join(str(root / folder) for folder in os.get_exec_path())
+    found = {name: Path(path) for name in names if "/" not in name and (path := shutil.which(name, path=search))}
+    return [
+        name for name, path in found.items() if inside(path.parent.resolve(), [root]) or inside(path.resolve(), [root])
+    ]
 
 
 def _started_by_git(command: Command, root: Path) -> Iterator[str]:

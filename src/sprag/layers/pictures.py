@@ -1,11 +1,13 @@
 """Keeps images and PDFs from wedging a run. One that a provider refuses would otherwise fail every later request."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
+from sprag.core.history import History
 from sprag.core.layer import Layer, NextModel
-from sprag.core.messages import Media, Message, ModelError, Reply, Request, Text, media_in
+from sprag.core.messages import Media, Message, ModelError, Part, Reply, Request, Text, media_in
 from sprag.core.run import Run
 from sprag.media import PDF, text_of_pages, with_stand_ins
 from sprag.util.text import clip, some
@@ -26,8 +28,7 @@ class Pictures(Layer):
         if not history.media or request.purpose == "summary":
             return await next(run, request)
         while request.purpose == "step" and len(history.media) > 1 and self._is_too_much(history.media):
-            older = {part: Text(DROPPED.format(text=part.text)) for part in history.media[: len(history.media) // 2]}
-            run.record(history.restarted("pictures", with_stand_ins(history.messages, older)))
+            run.record(history.restarted("pictures", _without_the_older_half(history)))
         try:
             return await next(run, request)
         except ModelError as error:
@@ -37,10 +38,10 @@ class Pictures(Layer):
         # The error may have another cause, so the history changes only once a request without them has worked.
         newest = _newest(history.messages)
         for suspects in dict.fromkeys([tuple(newest), tuple(history.media)]):
-            stand_ins = {part: _in_words(run, part) for part in suspects}
+            stand_in = partial(_in_words, run, suspects)
             with suppress(ModelError):
-                reply = await next(run, replace(request, messages=with_stand_ins(request.messages, stand_ins)))
-                run.record(history.restarted("pictures", with_stand_ins(history.messages, stand_ins)))
+                reply = await next(run, replace(request, messages=with_stand_ins(request.messages, stand_in)))
+                run.record(history.restarted("pictures", with_stand_ins(history.messages, stand_in)))
                 run.notify(f"The model can't be shown {some([part.text.strip() for part in suspects])}. {refusal}")
                 return reply
         raise refusal
@@ -53,7 +54,14 @@ def _newest(messages: Sequence[Message]) -> list[Media]:
     return next(filter(None, map(media_in, reversed(messages))), [])
 
 
-def _in_words(run: Run, part: Media) -> Text:
+def _without_the_older_half(history: History) -> list[Message]:
+    older = iter(history.media[: len(history.media) // 2])
+    return with_stand_ins(history.messages, lambda it: Text(DROPPED.format(text=it.text)) if next(older, None) else it)
+
+
+def _in_words(run: Run, suspects: Collection[Media], part: Media) -> Part:
+    if part not in suspects:
+        return part
     data = run.journal.load([part.blob]).get(part.blob) if part.media_type == PDF else None
     text = run.mask(clip(text_of_pages(data), 40_000)).strip() if data else ""
     return Text(REFUSED.format(text=part.text, instead=f" Its text, without the pictures, is:\n{text}" if text else ""))

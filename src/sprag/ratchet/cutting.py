@@ -15,7 +15,7 @@ from sprag.checks.guard import Guard, only_in
 from sprag.core.effects import Effect, FileEffect
 from sprag.core.events import RunResumed
 from sprag.core.history import History
-from sprag.core.messages import Call, Message, Reply, Results, Text, ToolResult, media_in
+from sprag.core.messages import Call, Message, Reply, Results, Text, ToolResult
 from sprag.errors import UsageError
 from sprag.media import with_stand_ins
 from sprag.project import Project
@@ -115,8 +115,7 @@ class CaseBuilder:
                 break
             history.apply(event)
         # A case is committed, so it keeps only the words for an image or a PDF.
-        pictures = {part: Text(part.text) for message in history.messages for part in media_in(message)}
-        for message in with_stand_ins(history.messages, pictures):
+        for message in with_stand_ins(history.messages, lambda part: Text(part.text)):
             if isinstance(message, Reply):
                 yield Reply(message.text, message.calls)
             elif isinstance(message, Results):
