@@ -223,3 +223,12 @@ def test_eval_passes_nothing_that_it_did_not_check(learned, sprag, server):
     done = sprag("eval", "--trials", "1", "--json")
     [report] = json.loads(done.stdout)["setups"]
     assert (done.returncode, report["passed"], report["void"], "skipped" in report["cases"][0]) == (1, 0, 1, True)
+
+
+@pytest.mark.parametrize(("check", "void"), [("no-such-runner tests", 1), ("./the-agent-was-to-write-this", 0)])
+def test_a_trial_whose_check_cannot_start_is_void(sprag, server, workspace, check, void):
+    (workspace / ".sprag/cases/c").mkdir(parents=True)
+    (workspace / ".sprag/cases/c/case.toml").write_text(f'task = "Go."\ncheck = "{check}"')
+    server.otherwise = "Done."
+    [report] = json.loads(sprag("eval", "--trials", "1", "--json").stdout)["setups"]
+    assert (report["passed"], bool(report["void"])) == (0, void)

@@ -1,5 +1,8 @@
 """Servers on loopback that stand for the internet, and for the user's own proxy."""
 
+import base64
+import os
+import subprocess
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -52,3 +55,20 @@ class User:
     @property
     def permits(self):
         return [permit for asked in self.asked for permit in asked.permits]
+
+
+def git_remote(folder, login):
+    """An `answer` that serves the repositories in a folder, to whoever gives this NAME:PASSWORD."""
+
+    def answer(request, body):
+        if request.headers["Authorization"] != f"Basic {base64.b64encode(login.encode()).decode()}":
+            return 401, {"WWW-Authenticate": 'Basic realm="git"'}, b""
+        path, _, query = request.path.partition("?")
+        env = {"GIT_PROJECT_ROOT": str(folder), "GIT_HTTP_EXPORT_ALL": "1", "REMOTE_USER": "ada", "PATH": os.defpath}
+        env |= {"PATH_INFO": path, "QUERY_STRING": query, "REQUEST_METHOD": request.command}
+        env["CONTENT_TYPE"] = request.headers.get("Content-Type", "")
+        output = subprocess.run(["git", "http-backend"], input=body, env=env, capture_output=True).stdout
+        head, _, content = output.partition(b"\r\n\r\n")
+        return 200, dict(line.split(": ", 1) for line in head.decode().splitlines()), content
+
+    return answer

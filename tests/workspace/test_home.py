@@ -3,7 +3,9 @@
 import os
 import shutil
 import socket
+import sqlite3
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -259,3 +261,17 @@ def test_the_macos_profile_pins_the_folders_above_a_hidden_file(workspace):
     [name] = [it[2:].partition("=")[0] for it in parameters if it.endswith("/sub")]
     assert f'(deny file-write-unlink (literal (param "{name}")))' in profile
     assert profile.count("(") == profile.count(")")
+
+
+def test_a_tools_sqlite_index_can_be_written(tier, bash, home):
+    (home / ".cache/pre-commit").mkdir(parents=True)
+    with closing(sqlite3.connect(path := home / ".cache/pre-commit/db.db")) as db:
+        db.execute("CREATE TABLE used (path)")
+    before = path.read_bytes()
+    script = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript('INSERT INTO used VALUES (1)')"
+    assert (bash(f'python -c "{script}" ~/.cache/pre-commit/db.db').is_error, path.read_bytes()) == (False, before)
+
+
+def test_nothing_is_installed_for_the_sandbox_alone(namespaces, bash):
+    result = bash('mkdir -p "$PYTHONUSERBASE/lib/python3/site-packages"')
+    assert (result.is_error, "toolchains are read-only" in result.text) == (True, True)

@@ -1,5 +1,6 @@
 """The network by host. Every server is the test's own, on loopback, and no name is looked up for real."""
 
+import asyncio
 import socket
 import threading
 import time
@@ -180,3 +181,24 @@ def test_a_socks_proxy_for_the_model_works_or_is_named(sprag, server, scheme, co
     server.script("Done.")
     done = sprag("run", "Go.", env={"ALL_PROXY": f"{scheme}://127.0.0.1:{free_port()}", "NO_PROXY": "127.0.0.1"})
     assert (done.returncode, "ALL_PROXY" in done.stderr) == (code, bool(code))
+
+
+def test_a_question_that_was_interrupted_with_its_command_swallows_no_message(internet, workspace):
+    async def interrupts(asked):
+        working.cancel()
+        await asyncio.Event().wait()
+
+    async def converse():
+        nonlocal working
+        await asyncio.wait([working := asyncio.create_task(agent.run("Go.", id="r"))])
+        await agent.resume("r", "Do without.")
+
+    working, agent = None, Agent(model := ScriptedModel(GET, "Done."), workspace=workspace, person=interrupts)
+    asyncio.run(converse())
+    assert model.notes[-1] == "Do without."
+
+
+def test_a_browser_is_kept_from_the_hosts_that_nobody_named_without_a_question(internet, play, workspace):
+    write(workspace, {"browse": "for host in maker.test $1; do curl -sfA Chrome/150 http://$host; done"})
+    [result] = play(shell("sh browse files.test"), person=(user := User())).results
+    assert (user.permits, "kept the browser from maker.test" in result.text) == (["host:files.test"], True)

@@ -17,6 +17,7 @@ from sprag.checks.check import Check, Fail, HookPoint, Point, Verdict
 from sprag.checks.foresight import rebased
 from sprag.checks.guard import Guard
 from sprag.checks.layer import recorded
+from sprag.checks.permits import in_words
 from sprag.core.effects import Effect
 from sprag.core.events import HookRan
 from sprag.core.messages import Call
@@ -36,6 +37,7 @@ BROKE = (
     'The hook "{name}" broke, which counts as failing:\n{output}\n'
     "To mend it, the user must correct its command or raise its timeout, or resume with `--without {name}`."
 )
+LACKED = "The sandbox kept the hook from {what}. Run its command with run_bash, and the user will be asked."
 MAX_OUTPUT = 16_000
 # From here on, exit codes are the shell's own: not executable, not found, or killed by a signal.
 _FIRST_SHELL_CODE = 126
@@ -178,6 +180,7 @@ class Hook(Check):
         if output.exit_code in self.ok:
             return "passed", ""
         text = "\n".join([output.text or f"It printed nothing (exit code {output.exit_code}).", *output.notes])
+        text += f"\n{LACKED.format(what=in_words(output.wanted))}" if output.wanted else ""
         return ("broke" if self._is_broken(output) else "failed"), text
 
     def _is_broken(self, output: Output) -> bool:

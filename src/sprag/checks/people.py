@@ -1,10 +1,10 @@
 """Asking a person. With nobody there, the run waits, and the answer can come days later."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from sprag.checks.permits import AGAIN, NOT_ASKED, NOW_ALLOWED, REFUSED, in_words, take_effect
 from sprag.core.events import Answered, Asked, CallHeld, Event, RunResumed, Scope
@@ -28,50 +28,46 @@ class Questions(View):
     sees = (Asked, Answered, RunResumed)
 
     def __init__(self) -> None:
-        self.pending: Asked | None = None
+        self.latest: Asked | None = None
         self.answered: list[tuple[Asked, Answered]] = []
         # The permits that have been refused since the user's last message. They aren't asked for again.
         self.refused: set[str] = set()
         self.turn = asyncio.Lock()
 
+    @property
+    def pending(self) -> Asked | None:
+        return self.latest if self.latest and not self.latest.mid_call else None
+
     def apply(self, event: Event) -> None:
-        if isinstance(event, Answered) and self.pending:
-            self.answered.append((self.pending, event))
-            self.refused.update(() if event.approved else self.pending.permits)
+        if isinstance(event, Answered) and self.latest:
+            self.answered.append((self.latest, event))
+            self.refused.update(() if event.approved else self.latest.permits)
         elif isinstance(event, RunResumed) and event.message:
             self.refused.clear()
-        self.pending = event if isinstance(event, Asked) else None
+        self.latest = event if isinstance(event, Asked) else None
 
 
-async def ask(
-    run: Run,
-    call: Call,
-    kind: Literal["approval", "question"],
-    text: str,
-    *,
-    call_key: str = "",
-    permits: Sequence[str] = (),
-) -> Answered:
-    """Ask the person, or raise `RunWaiting`. An answer holds for one call, with exactly the arguments shown."""
-    top, call_key = run.top, call_key or run.call_key(call)
-    questions = top.view(Questions)
+async def ask(run: Run, call: Call, kind: Literal["approval", "question"], text: str, **details: Any) -> Answered:
+    """Ask the person, or raise `RunWaiting`. An answer holds for one call, with exactly the arguments shown.
+
+    The `details` are further fields of `Asked`.
+    """
+    top, questions = run.top, run.top.view(Questions)
     input, text = map_strings([call.input, text], top.secrets.scrub)
+    details = {"call_key": details.pop("call_key", "") or run.call_key(call), **details}
+    question = Asked(kind=kind, text=text, tool=call.name, input=input, **details)
     async with questions.turn:
         for asked, answered in questions.answered:
-            if (asked.call_key, asked.input, asked.text) == (call_key, input, text):
+            if (asked.call_key, asked.input, asked.text) == (question.call_key, input, text):
                 return answered
         # One question at a time, so that there is no doubt which one an answer is for.
         if questions.pending is None:
-            top.record(
-                Asked(kind=kind, text=text, tool=call.name, input=input, call_key=call_key, permits=tuple(permits))
-            )
-            answer = await call_function(top.person, questions.pending) if top.person else None
-            if answer is not None:
-                text = clean(answer) if isinstance(answer, str) else ""
-                _record(top, answer if isinstance(answer, Answered) else Answered(approved=answer is True, text=text))
+            top.record(question)
+            if top.person and (answer := await call_function(top.person, questions.latest)) is not None:
+                words = clean(answer) if isinstance(answer, str) else ""
+                _record(top, answer if isinstance(answer, Answered) else Answered(approved=answer is True, text=words))
                 return questions.answered[-1][1]
-        assert questions.pending
-        raise RunWaiting(questions.pending.describe())
+        raise RunWaiting((questions.pending or question).describe())
 
 
 def _record(run: Run, answer: Answered) -> None:
@@ -86,7 +82,7 @@ async def ask_for_host(run: Run, call: Call, host: str) -> bool | None:
         return False
     if run.top.person:
         with suppress(RunWaiting):
-            answer = await ask(run, call, "approval", f"it is reaching {host}", permits=[permit])
+            answer = await ask(run, call, "approval", f"it is reaching {host}", permits=[permit], mid_call=True)
             if answer.text.strip():
                 run.tell(answer.text, source="user")
             return answer.approved

@@ -20,7 +20,7 @@ from sprag.cli.live import LiveProgress, show_markdown
 from sprag.cli.progress import closing_line
 from sprag.cli.prompts import MessagePrompt
 from sprag.cli.runs import report, review
-from sprag.cli.terminal import can_prompt, complain, one_line, say, show_diff, without_colours
+from sprag.cli.terminal import can_prompt, complain, one_line, say, show_diff
 from sprag.core.events import Event, Replied, RunResumed, RunStarted
 from sprag.core.history import Summary
 from sprag.core.messages import Part, Text
@@ -32,7 +32,7 @@ from sprag.media import attachment
 from sprag.project import Options, Project, RunSettings
 from sprag.ratchet.learn import Proposal
 from sprag.session import Session
-from sprag.util.text import Secrets, clip
+from sprag.util.text import Secrets, clip, without_colours
 from sprag.workspace import Sandbox, open_workspace
 from sprag.workspace.boundary import Launch
 from sprag.workspace.commands import Capture

@@ -4,11 +4,11 @@ import json
 import textwrap
 from typing import Any
 
-from sprag.cli.terminal import one_line, say, without_colours
+from sprag.cli.terminal import one_line, say
 from sprag.core import events
 from sprag.core.history import Summary
 from sprag.core.messages import Call, Text
-from sprag.util.text import counted, some
+from sprag.util.text import counted, some, without_colours
 
 _LIVE_LINES = 10
 _ONLY_FOR_THE_MODEL = ("hooks", "guards", "orientation", "planning")

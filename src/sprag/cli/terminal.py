@@ -8,16 +8,11 @@ from typing import Any
 import click
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
 def inert(text: str) -> str:
     text = text.replace("\r\n", "\n")
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
-
-
-def without_colours(text: str) -> str:
-    return _COLOURS.sub("", text)
 
 
 def one_line(text: str, width: int) -> str:

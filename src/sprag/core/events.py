@@ -286,7 +286,7 @@ class Applied(Event):
 
 
 class Asked(Event):
-    """A yes gives the `permits`, which can outlast the call."""
+    """A yes gives the `permits`, which can outlast the call. One asked `mid_call` is void once that has ended."""
 
     type: Literal["asked"] = "asked"
     kind: Literal["approval", "question"]
@@ -295,6 +295,7 @@ class Asked(Event):
     input: dict[str, Any]
     call_key: Annotated[str, _CALL_KEY]
     permits: tuple[str, ...] = ()
+    mid_call: bool = False
 
     def describe(self) -> str:
         if self.kind == "question":

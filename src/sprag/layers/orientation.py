@@ -34,12 +34,13 @@ FACTS = """Date: {date}
 Platform: {platform}
 Workspace: {root}
 {git}"""
-PREFACE = """{facts}
+PREFACE = """{facts}{virtualenv}
 Files: {listing}
 
 Task:"""
 _ROOM = 800  # characters
 _MOST_CHANGES = 15
+_SOURCE_FIRST = ("./src/", "./lib/", "./app/")
 _THE_HARNESS = {name.lower() for name in HARNESS_FILES}
 
 
@@ -70,7 +71,11 @@ class Orientation(Layer):
         if not run.history.model:
             facts = await asyncio.to_thread(_facts, run)
             run.record(
-                TaskPrefaced(text=PREFACE.format(facts=facts, listing=_listing(run.workspace.root) or "none yet"))
+                TaskPrefaced(
+                    text=PREFACE.format(
+                        facts=facts, virtualenv=_virtualenv(run), listing=_listing(run.workspace.root) or "none yet"
+                    )
+                )
             )
         elif not run.history.final_reply:
             facts = await asyncio.to_thread(_facts, run)
@@ -105,6 +110,15 @@ def _facts(run: Run) -> str:
     )
 
 
+def _virtualenv(run: Run) -> str:
+    """Without this, `pip` and `python` look like the project's own."""
+    for path in (folder / name for folder in (run.files.root, run.files.project) for name in (".venv", "venv")):
+        if (path / "pyvenv.cfg").exists():
+            is_active = Path(os.environ.get("VIRTUAL_ENV", "/")).resolve() == path.resolve()
+            return f"\nVirtualenv: {os.path.relpath(path, run.files.root)}, {'on' if is_active else 'not on'} the PATH"
+    return ""
+
+
 def _git(run: Run) -> str:
     if not (repository := repository_of(run)).folders:
         return "Git: no repository"
@@ -136,13 +150,14 @@ def _listing(root: Path) -> str:
     top = _entries(root, "./")
     shown = top[: bisect(list(accumulate(len(name) + 1 for name in top)), _ROOM)]
     more = f" and {len(top) - len(shown):,} more" if shown != top else ""
-    pending = [name for name in shown if name.endswith("/")]
+    pending = sorted((name for name in shown if name.endswith("/")), key=lambda name: name not in _SOURCE_FIRST)
     while pending:
         inside = _entries(root, folder := pending.pop(0))
         opened = [*(name for name in shown if name != folder), *inside]
         if inside and len(" ".join(opened)) < _ROOM:
             shown = opened
-            pending += [name for name in inside if name.endswith("/")]
+            below = [name for name in inside if name.endswith("/")]
+            pending = [*below, *pending] if folder in _SOURCE_FIRST else [*pending, *below]
     return " ".join(map(shlex.quote, sorted(shown))) + more
 
 

@@ -5,11 +5,13 @@ A hook works if it passes today, fails on a planted fault, and changes none of t
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from sprag.checks.permits import in_words
 from sprag.errors import UsageError
 from sprag.project import Options, Project
 from sprag.project.loading import sandbox_for
@@ -17,7 +19,7 @@ from sprag.project.offline_hooks import matching_files, try_hook
 from sprag.project.settings import HookTable
 from sprag.util.git import Repository
 from sprag.util.paths import BUILD_OUTPUT, CACHES, DEPENDENCIES, child, inside, matcher, read_text
-from sprag.util.text import as_text, some
+from sprag.util.text import as_text, some, without_colours
 from sprag.workspace import Sandbox
 from sprag.workspace.boundary import check_workspace
 from sprag.workspace.copies import Copy, in_a_copy
@@ -64,7 +66,10 @@ def _problem(copy: Project, hook: HookTable, sandbox: Sandbox, changed: Callable
     if names := changed():
         return f"it changes {names}."
     if outcome != "passed":
-        return " ".join(["it fails in the sandbox today.", *output.text.strip().splitlines()[-1:], *output.notes])
+        lines = without_colours(output.text).strip().splitlines()
+        said = next((line for line in lines if re.search(r"(?i)\b(error|failed)\b", line)), "".join(lines[-1:]))
+        lacked = [f"It was kept from {in_words(output.wanted)}."] if output.wanted else []
+        return " ".join(["it fails in the sandbox today.", said.strip()[:200], *output.notes, *lacked])
     for path, fault in _faults_for(copy, hook):
         before = path.read_bytes()
         path.write_bytes(planted := before + fault.encode())

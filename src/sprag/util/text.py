@@ -60,6 +60,7 @@ _LONGEST_KEY = 10_000
 # Starting the scanner takes a moment, so it waits for the first text with a long word that is no hash or name.
 _MAY_BE_A_TOKEN = re.compile(r"[\w-]{20,}", re.ASCII)
 _A_HASH_OR_NAME = re.compile(r"[\da-f-]+|[a-z_]++(\d{1,3}+[a-z_]*+){0,3}")
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 T = TypeVar("T")
 
 
@@ -243,3 +244,7 @@ class Secrets:
         """Hide every secret in text from outside, such as a result: short ones too, and those `from_files`."""
         text = _replace(clean(text), {*self._all, *from_files})
         return _replace(text, _tokens_in(text))
+
+
+def without_colours(text: str) -> str:
+    return _COLOURS.sub("", text)

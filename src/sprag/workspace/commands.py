@@ -205,7 +205,9 @@ class Shell:
         async with AsyncExitStack() as held:
             if policy.namespaces and not policy.network:
                 assert self.namespaces
-                call.proxy = Proxy(self.namespaces, partial(self._hosts, call.permits), self.barred_hosts, call.ask)
+                call.proxy = Proxy(
+                    self.namespaces, partial(self._hosts, call.permits), call.command, self.barred_hosts, call.ask
+                )
                 variables = _through(await held.enter_async_context(call.proxy.serving()), variables)
             elif policy.network:
                 variables = _users_proxies() | variables

@@ -41,8 +41,11 @@ _FIXED = {
 }
 # Downloads go here even if the user has no such folder yet.
 _ALWAYS_KEPT = (".cache", ".npm", ".cargo", ".m2", ".gradle", "go/pkg")
+# A program that was installed there would work in the sandbox, and be missing for the user.
+_INSTALLED_FOR_THE_USER = (".local/bin", ".local/lib", "go/bin")
 # A variable that every JVM reads would make each one print a line.
 JAVA_OPTIONS = ("MAVEN_OPTS", "GRADLE_OPTS")
+_LARGEST_INDEX = 1_000_000
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -75,7 +78,10 @@ class Home:
                 self._add_private(place)
         for path in sorted(paths, key=lambda path: len(path.real.parts)):
             self._add_folder(path) if path.real.is_dir() else self._add_file(path)
-        if not is_in_place:
+        if is_in_place:
+            for place in _INSTALLED_FOR_THE_USER:
+                private_folder(self.folder / place).chmod(0o500)
+        else:
             self._link_programs([folder for folder in boundary.readable if inside(folder.parent, [real])], real)
         redirect = self._copy_on_the_way_to if self._linked else None
         own = [path.real for path in paths]
@@ -153,6 +159,10 @@ class Home:
         # Where a link can't become a copy, no package could be added below it. There packages are downloaded afresh.
         only_files = path.holds_packages and not self._links_become_copies
         _refresh(links, path.real, only_files=only_files)
+        # SQLite follows a link before it writes, and a tool's index is often such a file.
+        for file in path.real.glob("*"):
+            if file not in withheld and file.is_file() and file.stat().st_size < _LARGEST_INDEX:
+                self._copy_on_the_way_to(str(file))
         for secret, text in withheld.items():
             with self._opened(path.real, secret.parent) as folder, suppress(IsADirectoryError, PermissionError):
                 with suppress(FileNotFoundError):

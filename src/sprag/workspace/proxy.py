@@ -15,6 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 from urllib.parse import SplitResult, unquote, urlsplit
 
+from sprag.util.text import some
 from sprag.workspace.hosts import address_in, is_link_local, is_listed, is_loopback, is_private, split_host
 from sprag.workspace.sandbox.linux import Namespaces
 
@@ -28,6 +29,7 @@ Asker = Callable[[str], Awaitable[bool | None]]
 _CHUNK, _CONNECT_WITHIN = 1 << 18, 30
 _OWN_LOOPBACK = "localhost,127.0.0.1,::1,0.0.0.0"
 _FOR_ONE_HOP = (b"connection", b"proxy-connection", b"proxy-authorization", b"keep-alive", b"host")
+BROWSER = "The sandbox kept the browser from {hosts}. If the page needs one, curl it, and the user will be asked."
 LEADS_INSIDE = "{host} leads to the private address {address}, which the user must add to [sandbox] hosts."
 
 
@@ -37,14 +39,16 @@ class _Refused(Exception):
 
 @dataclass
 class Proxy:
-    """`allowed` gives patterns of hosts. The `unasked` were refused for want of a permit; `notes` has the rest."""
+    """`allowed` gives patterns of hosts. The `unasked` were refused for want of a permit; `notes` tells of the rest."""
 
     namespaces: Namespaces
     allowed: Callable[[], Collection[str]]
+    command: str
     barred: Collection[str] = ()
     ask: Asker | None = None
     unasked: dict[str, None] = field(default_factory=dict)
-    notes: dict[str, None] = field(default_factory=dict)
+    _reasons: dict[str, None] = field(default_factory=dict)
+    _by_a_browser: dict[str, None] = field(default_factory=dict)
     _answers: dict[str, bool | None] = field(default_factory=dict)
     _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     _asking_since: float | None = None
@@ -55,6 +59,10 @@ class Proxy:
     def waited(self) -> float:
         """The seconds that the command has spent waiting for a person."""
         return self._waited + (time.monotonic() - self._asking_since if self._asking_since else 0)
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self._reasons, *([BROWSER.format(hosts=some(list(self._by_a_browser)))] if self._by_a_browser else [])]
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[dict[str, str]]:
@@ -92,7 +100,9 @@ class Proxy:
             host, port = split_host(url.netloc.rpartition("@")[2])
             if url.scheme not in ("", "http") or "*" in host:
                 raise ValueError(f"{target[:100]} can't be fetched like that")
-            server, upstream = await self._open(host, port or (443 if is_tunnel else 80))
+            is_a_browser = re.search(rb"(Chrome|Firefox|Safari)/", dict(request.headers).get(b"user-agent", b""))
+            in_passing = bool(is_a_browser) and host not in self.command.lower()
+            server, upstream = await self._open(host, port or (443 if is_tunnel else 80), in_passing=in_passing)
         except _Refused as refusal:
             writer.write(_answer(b"403 Forbidden", f"Sprag's sandbox refused this. {refusal}"))
         except (OSError, ValueError, h11.ProtocolError) as error:
@@ -108,12 +118,12 @@ class Proxy:
                         request, f"[{host}]" if ":" in host else host, port, incoming, client, server, upstream
                     )
 
-    async def _open(self, host: str, port: int) -> tuple[Streams, SplitResult | None]:
+    async def _open(self, host: str, port: int, *, in_passing: bool) -> tuple[Streams, SplitResult | None]:
         """A connection to the host, or else to the user's own HTTP proxy, with that one's address."""
         if is_loopback(host):
             with suppress(OSError):
                 return await connect_inside(self.namespaces, port), None
-        await self._permit(host, port)
+        await self._permit(host, port, in_passing=in_passing)
         upstream = None if is_loopback(host) else _users_proxy(host, port)
         async with asyncio.timeout(_CONNECT_WITHIN):
             addresses = await self._addresses(host, port, may_be_unknown=upstream is not None)
@@ -128,7 +138,7 @@ class Proxy:
                     return await asyncio.wait_for(asyncio.open_connection(address, port), 5), None
             return await asyncio.open_connection(addresses[-1], port), None
 
-    async def _permit(self, host: str, port: int) -> None:
+    async def _permit(self, host: str, port: int, *, in_passing: bool) -> None:
         # The user's own network is asked for one service at a time.
         name = (f"[{host}]:{port}" if ":" in host else f"{host}:{port}") if is_private(host) else host
         if is_listed(host, port, self.barred):
@@ -137,6 +147,9 @@ class Proxy:
             return
         if is_link_local(host):
             self._refuse(f"{host} is a link-local address, which the user must add to [sandbox] hosts.")
+        if in_passing:  # Every browser calls its maker, and nobody wants to be asked about that.
+            self._by_a_browser[name] = None
+            raise _Refused(f"The user has not allowed {name}.")
         async with self._turn:
             if self.ask and name not in self._answers and not self._is_over:
                 self._asking_since = time.monotonic()
@@ -162,7 +175,7 @@ class Proxy:
         return usable
 
     def _refuse(self, reason: str) -> NoReturn:
-        self.notes[f"The sandbox refused a connection. {reason}"] = None
+        self._reasons[f"The sandbox refused a connection. {reason}"] = None
         raise _Refused(reason)
 
 
