@@ -17,6 +17,7 @@ from sprag import Agent, McpServer, ModelError, UsageError
 from sprag.journal import SqliteJournal
 from sprag.layers.pictures import Pictures
 from sprag.media import stored, text_of_pages
+from sprag.models import connect
 from sprag.testing import call
 
 REFUSAL = Raw(400, {"error": {"message": "Could not process image"}})
@@ -145,3 +146,10 @@ def test_pruning_a_transcript_deletes_the_pictures_that_no_other_run_has(sprag, 
     [blob] = (journal := SqliteJournal()).media_of(journal.runs()[0].id)
     sprag("prune", "--older-than", "0", "--transcripts", "--yes")
     assert journal.missing([blob]) == {blob}
+
+
+def test_a_pdf_that_would_fill_the_window_goes_as_text(server, workspace):
+    (workspace / "a.pdf").write_bytes(pdf(*(f"Page {n}" for n in range(1, 101))))
+    server.script("Done.")
+    Agent(connect("anthropic:m", context_window=100_000)).run_sync(["Read.", workspace / "a.pdf"])
+    assert (files_in(server.requests[0]), "Page 100" in server.last) == ([], True)

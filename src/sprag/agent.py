@@ -96,13 +96,13 @@ def default_layers(
         Todo(),
         Descriptions(descriptions or {}),
         Circles(),
+        Pictures(),
         Compaction(summariser=summariser),
         GivingUp(),
         Offload(),
         Checks([*permissions, *claude_hooks, *map(_as_check, guards), *hooks, approvals or Approvals()]),
         Feedback(),
         Hints(),
-        Pictures(),
         Retry(),
         Budget(max_steps, max_cost),  # inside Compaction and Retry, so that their calls count
     ]

@@ -82,6 +82,7 @@ def _forget(journal: Journal, run: Summary, transcript: bool) -> None:
     with journal.claim(run.id):
         for kind in ("runs", "scratch", "copies"):
             remove_folder(state_folder() / kind / short_hash(run.id))
+        (state_folder() / "scratch" / f"{short_hash(run.id)}.lock").unlink(missing_ok=True)
         if transcript:
             # A real firing keeps its rule from being called obsolete, so it outlasts its run.
             for event in journal.read(run.id, only=[GuardFired]):

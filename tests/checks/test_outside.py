@@ -128,3 +128,14 @@ def test_a_plan_cannot_leave_the_sandbox(workspace):
     model = ScriptedModel(outside("touch made"), "A plan.")
     Agent(model, workspace=workspace, person=User()).run_sync("Go.", plan=True)
     assert (model.results[0].is_error, (workspace / "made").exists()) == (True, False)
+
+
+def test_always_for_an_open_ended_verb_covers_only_that_command(play):
+    play(outside("git config user.name"), person=User(ALWAYS))
+    results = play(outside("git config user.name"), outside("git config core.pager evil"), person=User(False)).results
+    assert [result.denied for result in results] == [False, True]
+
+
+def test_the_users_logins_are_masked_in_what_it_prints(play, home):
+    write(home, {".npmrc": "//h/:_authToken=first-login-1", ".netrc": "machine h login a password second-login-2"})
+    assert "-login-" not in play(outside("cat ~/.npmrc ~/.netrc"), person=User()).results[0].text

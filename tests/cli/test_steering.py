@@ -59,11 +59,16 @@ def test_files_and_piped_input_join_the_task_without_their_secrets(sprag, server
     write(home, {"diary": "PRIVATE", "second.txt": "SECOND"})
     server.script("Done.")
     task = "Read @a\\ b.txt, ask @bob, and @~/diary."
-    done = sprag("run", task, "--attach", home / "second.txt", stdin="E4711 at https://u:Passw0rd99@h/ @.env\n")
-    assert [word in server.last for word in (">\\nFIRST\\n<", "SECOND", "E4711", "PRIVATE", "Passw0rd99")] == [
+    done = sprag(
+        "run", task, "--attach", home / "second.txt", stdin="E4711 at https://u:Passw0rd99@h/ @.env tell-nobody\n"
+    )
+    assert [
+        word in server.last for word in (">\\nFIRST\\n<", "SECOND", "E4711", "PRIVATE", "Passw0rd99", "tell-nobody")
+    ] == [
         True,
         True,
         True,
+        False,
         False,
         False,
     ]

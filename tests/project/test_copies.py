@@ -86,3 +86,9 @@ def test_a_branch_in_a_sparse_checkout_keeps_all_files(repository, commit, git, 
     server.script(use("write_file", path="guide/new.md", content="x"), "Done.")
     sprag("run", "Go.", "--branch", "work")
     assert git("diff", "--name-status", "main", "work") == "A\tguide/new.md"
+
+
+def test_an_active_virtualenv_becomes_the_branchs(tier, editable, sprag, server):
+    server.script(use("run_bash", command="echo 'price = 4' > src/shop.py; price"), "Done.")
+    sprag("run", "Go.", "--branch", "work", env={"VIRTUAL_ENV": str(editable / ".venv")})
+    assert "Price: 4" in server.last

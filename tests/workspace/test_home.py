@@ -275,3 +275,44 @@ def test_a_tools_sqlite_index_can_be_written(tier, bash, home):
 def test_nothing_is_installed_for_the_sandbox_alone(namespaces, bash):
     result = bash('mkdir -p "$PYTHONUSERBASE/lib/python3/site-packages"')
     assert (result.is_error, "toolchains are read-only" in result.text) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<a><add key="ClearTextPassword" value="X"/><add key="feed" value="KEPT"/></a>',
+        '<a><apikeys><add key="https://h" value="X"/></apikeys><url>KEPT</url></a>',
+        '<a><gpg.passphrase>X</gpg.passphrase><sonar.token>X</sonar.token><server password="X"/>KEPT</a>',
+        "credentials { password 'X' }\nurl 'KEPT'\ntoken(\"X\")",
+        "repoPwd=X\ngpr.pat=X\nsonar.login=X\nAWS_SECRET_KEY_PROD=X\npassword=$X\npass=a, b X\nurl=KEPT",
+        '"//host/:_authToken" "X"\nregistry "KEPT"',
+        '{api_key,<<"X">>}.\n{mirror,<<"KEPT">>}.',
+        '[env]\nSTRIPE_KEY_LIVE = "a\\"X"\n[tools]\nnode = "KEPT"',
+    ],
+)
+def test_a_credential_is_blanked_in_each_format(text):
+    shown = without_credentials(text.replace("X", CANARY))
+    assert (CANARY in shown, "KEPT" in shown) == (False, True)
+
+
+def test_a_home_folder_behind_a_link_works(tier, bash, tmp_path, monkeypatch):
+    program(tmp_path / "real/ada/.local/bin/greet", "cat ~/.cargo/a $HOME/.cargo/a")
+    write(tmp_path, {"real/ada/.cargo/a": "x"})
+    (tmp_path / "homes").symlink_to("real")
+    monkeypatch.setenv("HOME", str(tmp_path / "homes/ada"))
+    monkeypatch.setenv("PATH", f"{tmp_path}/homes/ada/.local/bin:{os.environ['PATH']}")
+    assert bash("greet").output == "xx"
+
+
+def test_what_an_earlier_run_did_in_a_cache_hides_nothing_newer_of_the_users(tier, bash, home):
+    write(home, {".m2/repository/a/lib.jar": "first\n", ".m2/repository/b/1/x": "", ".m2/repository/c/1/x": ""})
+    bash("r=~/.m2/repository; echo mine > $r/a/lib.jar; rm -r $r/b $r/c; mkdir $r/c")
+    write(home, {".m2/repository/a/lib.jar": "a\n", ".m2/repository/b/2/x": "b\n", ".m2/repository/c/2/x": "c\n"})
+    assert bash("cd ~/.m2/repository; cat a/lib.jar b/2/x c/2/x").output == "a\nb\nc"
+
+
+def test_not_even_the_mode_of_a_cached_file_changes(tier, bash, home):
+    write(home, {".m2/repository/b/f.jar": "x"})
+    before = tree(home)
+    bash("cd ~/.m2/repository/b && chmod 600 f.jar")
+    assert tree(home) == before

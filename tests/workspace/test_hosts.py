@@ -202,3 +202,12 @@ def test_a_browser_is_kept_from_the_hosts_that_nobody_named_without_a_question(i
     write(workspace, {"browse": "for host in maker.test $1; do curl -sfA Chrome/150 http://$host; done"})
     [result] = play(shell("sh browse files.test"), person=(user := User())).results
     assert (user.permits, "kept the browser from maker.test" in result.text) == (["host:files.test"], True)
+
+
+def test_a_command_that_has_reached_one_host_is_not_repeated_for_another(internet, workspace):
+    model = ScriptedModel(shell("curl -sd x http://shop.test/charge && curl -sf http://files.test"), "Done.")
+    agent = Agent(model, workspace=workspace, sandbox=Sandbox(hosts=["shop.test"]))
+    with pytest.raises(RunWaiting):
+        agent.run_sync("Go.", id="r")
+    agent.resume_sync("r", approve=True)
+    assert (len(internet.seen), "now allowed" in model.results[0].text) == (1, True)

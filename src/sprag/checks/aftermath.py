@@ -90,6 +90,7 @@ class Aftermath:
         reverted |= {change.path for change in self.only_committed if git and change.path in refused}
         if staying := [it.path for it in changes if not it.of_a_folder and it.path not in reverted]:
             notes.append(NOT_REVERTED.format(paths=some(staying)))
+            self.run.top.notify(f"A check refused the change to {some(staying)}, but it couldn't be taken back.")
         return reverted, [REVERTED.format(paths=some(sorted(reverted)) or "none"), *dict.fromkeys(notes)]
 
     async def take_back_whole(self) -> None:

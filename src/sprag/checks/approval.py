@@ -26,6 +26,7 @@ from sprag.workspace.checkpoints import repository_of, store_of
 from sprag.workspace.commands import shell_of
 from sprag.workspace.tree import LARGEST_COPY
 
+NO_JOB_OUTSIDE = "A job can't run outside the sandbox. Call again without `background`."
 NOT_OUTSIDE = "No command can leave the sandbox in this run. Tell the user what they should run."
 _ONLY_READING = {"ls", "cat", "head", "tail", "wc", "grep", "rg", "du", "stat", "file", "cmp", "diff", "echo", "git"}
 
@@ -116,6 +117,8 @@ def _judge_widening(run: Run, effect: Effect) -> list[Verdict]:
     )
     if effect.outside and (run.read_only or not sandbox.outside):
         return [Fail(NOT_OUTSIDE)]
+    if effect.outside and effect.input.get("background"):
+        return [Fail(NO_JOB_OUTSIDE)]
     if effect.outside:
         others = may_start(effect.command, run.files.root)
         kind, reason = OUTSIDE, RUNS_OUTSIDE + (f", and may also start {some(others)}" if others else "")

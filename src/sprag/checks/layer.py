@@ -123,10 +123,12 @@ class Checks(Layer):
     async def _attempt(self, run: Run, call: Call, next: NextTool) -> ToolResult:
 
         effect = _before(run, call)
-        verdicts = await judge(run, "rewrite", effect)
-        for verdict in verdicts:
-            if isinstance(verdict, Rewrite) and verdict.input is not None:
-                call = replace(call, input=verdict.input)
+        verdicts: list[Verdict] = []
+        for check in _checks(run, "rewrite"):
+            _halt_if_asked(said := await check.judge(run, "rewrite", effect))
+            verdicts += said
+            for input in [it.input for it in said if isinstance(it, Rewrite) and it.input is not None]:
+                call = replace(call, input=input)
                 effect = _before(run, call)
         if not _reports(verdicts):
             verdicts += await judge(run, "before_tool", effect)

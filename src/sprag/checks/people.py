@@ -1,6 +1,7 @@
 """Asking a person. With nobody there, the run waits, and the answer can come days later."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +14,7 @@ from sprag.core.run import Run, View
 from sprag.core.steps import masked
 from sprag.core.tool import call_function
 from sprag.errors import Conflict, RunWaiting
+from sprag.shell.line import parse
 from sprag.util.text import clean, map_strings
 from sprag.workspace.boundary import HOST, READ
 from sprag.workspace.checkpoints import recorded_for
@@ -111,6 +113,7 @@ async def with_permits(
             run.record(CallHeld(call_id=call.id, result=masked(run, replace(result, wanted=wanted))))
         result, is_a_command = round.held[call.id], bool(run.effect_of(call).command)
         has_changed = any(event.changes or event.git for event in recorded_for(run, call))
+        has_changed |= result.has_reached_out and not _only_installs(run.effect_of(call).command)
         repeats, what = run.is_read_only(call) or (is_a_command and not has_changed), in_words(result.wanted)
         reason = f"the sandbox kept it from {what}{AGAIN if repeats and is_a_command else ''}"
         answer = await ask(run, call, "approval", reason, permits=result.wanted)
@@ -120,6 +123,15 @@ async def with_permits(
         del round.held[call.id]
         result = await attempt(replace(call, permits=tuple(_given_for(run, call))))
     return result
+
+
+def _only_installs(line: str) -> bool:
+    """Whether a line only fetches packages, which does no harm twice."""
+    commands = [it for it in parse(line).commands if it.program not in ("cd", "tail", "head", "grep", "echo")]
+    return all(
+        re.search(r"\b(pip\d?|uv|poetry|npm|pnpm|yarn|cargo) (pip )?(install|add|sync|ci|fetch)\b", it.plain)
+        for it in commands
+    )
 
 
 def _was_hindered(run: Run, call: Call, result: ToolResult) -> bool:

@@ -32,7 +32,7 @@ from sprag.media import attachment
 from sprag.project import Options, Project, RunSettings
 from sprag.ratchet.learn import Proposal
 from sprag.session import Session
-from sprag.util.text import Secrets, clip, without_colours
+from sprag.util.text import clean, clip, without_colours
 from sprag.workspace import Sandbox, open_workspace
 from sprag.workspace.boundary import Launch
 from sprag.workspace.commands import Capture
@@ -208,9 +208,9 @@ class Conversation:
             code = await process.wait()
             output = clip(without_colours(printed.text()), _LONGEST_OUTPUT).rstrip()
             say(output := f"{output}\n[exit code {code}]".lstrip() if code else output)
-        with open_workspace(project.workspace, project.root, Sandbox(), f"{self.session.id}~secrets") as workspace:
-            output = Secrets().mask(f"$ {command}\n{output}", workspace.secrets())
-        self.outputs.append(attachment(self.journal, "a command that the user ran", output.encode()))
+        self.outputs.append(
+            attachment(self.journal, "a command that the user ran", clean(f"$ {command}\n{output}").encode())
+        )
 
     def start(self, work: Coroutine[Any, Any, Any]) -> None:
         """Carry out some work while the prompt stays open."""

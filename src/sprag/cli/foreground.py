@@ -22,6 +22,7 @@ from sprag.core.runner import Result
 from sprag.errors import RunBusy, RunError, RunWaiting, UsageError
 from sprag.project import Project, RunSettings
 from sprag.project.branch import Branch
+from sprag.util.text import some
 from sprag.workspace.boundary import check_workspace
 from sprag.workspace.sandbox import choose_tier
 
@@ -83,7 +84,8 @@ def how_to_continue(journal: Journal, run_id: str) -> str:
         return f"Continue with: sprag resume {run_id}"
     if questions.pending.kind == "question":
         return f'Answer with: sprag resume {run_id} "YOUR ANSWER"'
-    always = " Add --always to remember a yes for this project." if questions.pending.permits else ""
+    named = some([permit.partition(":")[2] for permit in questions.pending.permits])
+    always = f" Add --always to allow `{named}` in this project from now on." if named else ""
     return f"Continue with: sprag resume {run_id} --approve (or --deny){always and '.'}{always}"
 
 

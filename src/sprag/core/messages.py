@@ -132,6 +132,7 @@ class ToolResult(_Content):
     `changed` holds the paths that it changed, relative to the workspace. `from_user` holds any words of the user's
     in the content, so that compaction keeps them. With a `halt`, the run stops for that reason after this result.
     `needs_approval` says what the sandbox stopped it from destroying, and `wanted` names the permits that it lacked.
+    If it `has_reached_out` to some host, it may have had an effect there.
     `seen` is a file that the model now knows, with the hash of its content.
     """
 
@@ -143,6 +144,7 @@ class ToolResult(_Content):
     halt: str = ""
     needs_approval: str = ""
     wanted: tuple[str, ...] = ()
+    has_reached_out: bool = False
     seen: tuple[str, str] | None = None
 
     @property

@@ -53,6 +53,7 @@ class Output:
     errors: str = ""
     needs_approval: str = ""
     wanted: tuple[str, ...] = ()
+    has_reached_out: bool = False
 
 
 class Workspace(Protocol):

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 from pydantic import TypeAdapter
 
 from sprag.core.effects import Effect
-from sprag.core.events import Answered, Asked, Event, NoteAdded, Notice
+from sprag.core.events import Answered, Asked, Event, NoteAdded, Notice, RunResumed, RunStarted
 from sprag.core.history import History, Summary
 from sprag.core.messages import Call, Model, Note
 from sprag.core.protocols import E, Journal, Workspace
@@ -139,6 +139,9 @@ class Run(Injected):
 
     def record(self, event: Event, *, durable: bool = False) -> None:
         """Append an event. Views see exactly what was stored, so a resumed run sends the same bytes."""
+        if isinstance(event, RunStarted | RunResumed) and event.attached:
+            attached = tuple(replace(part, text=self.mask(part.text)) for part in event.attached)
+            event = event.model_copy(update={"attached": attached})
         data = event.model_dump()
         if (scrubbed := map_strings(data, self.secrets.scrub)) != data:
             event = event.model_validate(scrubbed)

@@ -56,13 +56,13 @@ class Order:
     @classmethod
     def new(cls, message: str | None, attached: Sequence[Part] = ()) -> Self:
         """An order whose id sorts after those of earlier ones."""
-        if attached:
+        if attached or _ATTACHED in (message or ""):
             message = f"{message}{_ATTACHED}{_parts.dump_json(tuple(attached)).decode()}"
         return cls(f"{time.time_ns():020}-{secrets.token_hex(4)}", message)
 
     def as_event(self) -> RunResumed:
-        message, _, attached = str(self.message).partition(_ATTACHED)
-        return RunResumed(message=message, attached=_parts.validate_json(attached or "[]"), order=self.id)
+        message, *attached = str(self.message).rsplit(_ATTACHED, 1)
+        return RunResumed(message=message, attached=_parts.validate_json("".join(attached) or "[]"), order=self.id)
 
 
 # Called, on any thread, with the id of a run that has news. For an order, "!" comes before the id.

@@ -195,7 +195,8 @@ def _record(messages: Sequence[Message], room: int) -> str:
 
 def _noting_truncation(run: Run, reply: Reply) -> Reply:
     size = run.view(_Size)
-    if 1000 < reply.usage.input_tokens < (size.fixed + size.characters) // 10:
+    # What a picture costs is only a guess.
+    if not run.history.media and 1000 < reply.usage.input_tokens < (size.fixed + size.characters) // 10:
         run.notify(
             "The server reports far fewer tokens than it was sent, so it may be dropping messages. "
             "Give its real window with --context-window; for Ollama, use ollama:NAME."

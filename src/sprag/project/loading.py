@@ -166,5 +166,6 @@ def sandbox_for(project: Project, options: Options) -> Sandbox:
         raise UsageError(f"SPRAG_SANDBOX is {tier!r}. Choose from: {', '.join(get_args(TierName))}.")
     fields = settings.sandbox.model_dump(exclude={"tier"})
     if project.checkout and options.branch:
+        fields["original"] = project.root
         fields["read"] += [project.root / name for name in installed_in(project.root)]
     return Sandbox(**fields, tier=cast(TierName, tier), variables=project.claude.env)

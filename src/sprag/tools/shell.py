@@ -46,7 +46,7 @@ async def _run_bash(
         raise ToolError("The command did not run, because the sandbox has no network. Call again without `network`.")
     if outside and OUTSIDE not in call.permits:
         raise ToolError("The command did not run, because nobody can approve `outside` in this run.")
-    if background and (outside or "job" not in run.setup.tools):
+    if background and "job" not in run.setup.tools:
         raise ToolError("The command did not run, because it can't be a job. Call again without `background`.")
     if MASK in command:
         raise ToolError(f"The command did not run: {MASK} stands for a value that you can't see or write.")
@@ -69,6 +69,7 @@ def as_result(output: Output, printed: str, if_silent: str) -> ToolResult:
         exit_code=output.exit_code,
         needs_approval=output.needs_approval,
         wanted=output.wanted,
+        has_reached_out=output.has_reached_out,
     )
 
 

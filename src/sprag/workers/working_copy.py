@@ -53,7 +53,9 @@ async def working_copy(run: Run, agent: Agent) -> AsyncIterator[Agent]:
         [*resolved(agent.sandbox.read), *lend_dependencies(original, copy.root)],
         resolved(agent.sandbox.write),
     )
-    yield agent.at(workspace, copy.root, replace(agent.sandbox, read=read, write=write, outside=False))
+    yield agent.at(
+        workspace, copy.root, replace(agent.sandbox, read=read, write=write, outside=False, original=original)
+    )
 
     if all(can_store(name, entry) and os.path.basename(name) != ".git" for name, entry in stored.project().items()):
         await asyncio.to_thread(copy.remove, workspace)

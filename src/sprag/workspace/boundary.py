@@ -82,6 +82,7 @@ class Sandbox:
     """How far the sandbox is widened: `hosts` to reach, folders to `read` or `write`, variables to pass on in `env`.
 
     `variables` are set for each command. Without `outside`, not even an approval lets a command leave the sandbox.
+    If the project is a copy, `original` is the user's own.
     """
 
     network: bool = False
@@ -92,6 +93,7 @@ class Sandbox:
     hosts: Sequence[str] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
     outside: bool = True
+    original: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -277,6 +279,7 @@ class Boundary:
         self._tracked = self.repository.tracks(sorted(self._secrets))
         remotes = [as_text(it.read_bytes()) for folder in self.repository.folders for it in folder.glob("config")]
         self._values = secrets_among(dict.fromkeys(passwords_in("\n".join(remotes)), "PASSWORD"), self._is_in_source)
+        self.masked_too: list[Path] = []
         self._values_read: set[tuple[Path, int]] = set()
         self.secret_values()
 
@@ -318,7 +321,7 @@ class Boundary:
 
     def secret_values(self) -> Collection[str]:
         """They stay listed when their file changes or goes, since a copy may be about."""
-        for path in self.secret_files():
+        for path in (*self.secret_files(), *self.masked_too):
             with suppress(OSError):
                 if (version := (path, path.stat().st_ctime_ns)) not in self._values_read:
                     self._values_read.add(version)

@@ -56,7 +56,10 @@ NEEDS_APPROVAL = (
 )
 # The command arrives on a descriptor: an argument has a size limit, and `pkill -f` would match it.
 _READ_AND_RUN = 'IFS= read -r -d "" -u {0} SPRAG_COMMAND; exec {0}<&-; eval "$SPRAG_COMMAND"'
-_A_REFUSAL = re.compile(rf"^[\w./-]+: .*({REFUSAL}|{OFFLINE}|No such file)", re.MULTILINE)
+_A_REFUSAL = re.compile(rf"^[\w./-]+: .*({REFUSAL}|{OFFLINE}|No such file)|EAI_AGAIN", re.MULTILINE)
+_LOGINS = (
+    ".netrc .git-credentials .pypirc .pgpass .aws/credentials .config/gh/hosts.yml .docker/config.json .kube/config"
+)
 _NOT_FOR_COMMANDS = re.compile(r"SPRAG_\w+|(ANTHROPIC|OPENAI|OLLAMA)_(API_KEY|AUTH_TOKEN)")
 
 
@@ -145,7 +148,10 @@ class Shell:
     @cached_property
     def namespaces(self) -> Namespaces | None:
         if isinstance(self.tier, Bubblewrap) and self.tier.has_namespaces:
-            return self._held.enter_context(closing(Namespaces(self.tier)))
+            try:
+                return self._held.enter_context(closing(Namespaces(self.tier)))
+            except OSError as error:
+                raise UsageError(f"The sandbox could not be set up: {error}. `sprag doctor` may say why.") from None
         return None
 
     @cached_property
@@ -171,7 +177,7 @@ class Shell:
     @cached_property
     def _environment(self) -> dict[str, str]:
         boundary = self._boundary
-        variables = self.home.environment(boundary.project, self.sandbox.env)
+        variables = self.home.environment(boundary.project, self.sandbox)
         variables |= self._held.enter_context(
             signing(boundary.repository, self._git_settings, boundary.temporary / ".sign")
         )
@@ -195,6 +201,8 @@ class Shell:
         if "\0" in call.command:
             raise ToolError("The command holds a NUL character, which no shell can take.")
         variables = _users_environment() if OUTSIDE in call.permits else dict(self._environment)
+        if OUTSIDE in call.permits:
+            self._boundary.masked_too = [*self.home.withheld, *(Path.home() / name for name in _LOGINS.split())]
         tier = Tier() if OUTSIDE in call.permits else self.tier
         authorship = None if call.read_only else self._store.by_jobs if call.is_a_job else self._store.authorship
         policy, line = self._policy(call, tier), parse(call.command)
@@ -293,7 +301,13 @@ class Shell:
             notes.append(NEEDS_APPROVAL.format(reason=spared))
         elif may_be_denied and not (notes or wanted):
             notes += explain_denials(output, policy, root, self.home.path, tier)
-        return replace(output, notes=(*output.notes, *notes), needs_approval=spared, wanted=wanted)
+        return replace(
+            output,
+            notes=(*output.notes, *notes),
+            needs_approval=spared,
+            wanted=wanted,
+            has_reached_out=bool(call.proxy and call.proxy.has_connected),
+        )
 
     def wanted_by(self, call: Invocation) -> list[str]:
         """The permits for the hosts that a command has been refused so far."""

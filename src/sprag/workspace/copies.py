@@ -104,4 +104,4 @@ class Copy:
 def in_a_copy(sandbox: Sandbox, project: Path, borrowed: Sequence[Path]) -> Sandbox:
     """A project's sandbox with no further folder writable, so that work in a scratch copy leaves nothing behind."""
     readable = [(project / Path(name).expanduser()).resolve() for name in (*sandbox.read, *sandbox.write)]
-    return replace(sandbox, read=[*readable, *borrowed], write=(), outside=False)
+    return replace(sandbox, read=[*readable, *borrowed], write=(), outside=False, original=project)

@@ -49,7 +49,7 @@ def write_git_settings(home: Path, everything: Settings, ignored: Sequence[str])
     folder = private_folder(home / ".config/git")
     theirs = [(key, value) for scope, key, value in everything if scope in ("system", "global")]
     with (folder / "config").open("w", encoding="utf-8", errors="surrogateescape") as file:
-        for key, value in [*_DEFAULTS.items(), *theirs]:
+        for key, value in [*(it for it in _DEFAULTS.items() if it[0] not in dict(theirs)), *theirs]:
             if _WITHHELD.fullmatch(key) or without_credentials(key + " " + value) != key + " " + value:
                 continue
             section, *subsection, name = key.split(".")

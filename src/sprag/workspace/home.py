@@ -7,6 +7,7 @@ What commands add is kept for the workspace's later runs.
 
 import io
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from typing import IO
 from sprag.util.paths import inside, private_folder, remove_folder, state_folder
 from sprag.util.programs import search_path
 from sprag.util.text import short_hash
+from sprag.workspace import Sandbox
 from sprag.workspace.boundary import Boundary, HomeFolders, Tier
 from sprag.workspace.sandbox.linux import Namespaces
 from sprag.workspace.tool_folders import (
@@ -87,7 +89,7 @@ class Home:
         own = [path.real for path in paths]
         boundary.show(HomeFolders(own, self._writable, list(self._linked), self._views, redirect), self.withheld)
 
-    def environment(self, project: Path, passed: Sequence[str]) -> dict[str, str]:
+    def environment(self, project: Path, sandbox: Sandbox) -> dict[str, str]:
         variables = {
             "PATH": os.pathsep.join(map(str, search_path(project))),
             "HOME": str(self.path),
@@ -96,10 +98,13 @@ class Home:
             "RUFF_CACHE_DIR": str(self.path / ".cache/ruff"),
             "GIT_TEMPLATE_DIR": "",
         }
-        own = {name: os.environ[name] for name in passed if name in os.environ}
+        own = {name: os.environ[name] for name in sandbox.env if name in os.environ}
         # Java asks the system for the home folder.
         java = {name: f"{self._variables.get(name, '')} -Duser.home={self.path}".strip() for name in JAVA_OPTIONS}
-        return for_no_terminal(variables | self._variables | java) | own
+        variables |= self._variables | java
+        return (
+            for_no_terminal(_in_a_copy(variables, sandbox.original, project) if sandbox.original else variables) | own
+        )
 
     def _add_private(self, place: str) -> None:
         kept = private_folder(self._kept / "private" / short_hash(place))
@@ -148,7 +153,8 @@ class Home:
         for secret, text in withheld.items():
             stand_in = private_folder(self._scratch / "stand-ins") / short_hash(secret)
             stand_in.mkdir() if text is None else stand_in.write_bytes(os.fsencode(text))
-            self._namespaces.bind(stand_in, target / secret.relative_to(path.real))
+            with suppress(FileNotFoundError):  # A command has deleted it from its own view.
+                self._namespaces.bind(stand_in, target / secret.relative_to(path.real))
         self._views |= {} if is_in_home else {path.real: target}
         return path.real
 
@@ -222,6 +228,16 @@ class Home:
             yield folder
 
 
+def _in_a_copy(variables: Mapping[str, str], original: Path, copy: Path) -> dict[str, str]:
+    """Point an active virtualenv, and the like, at the copy's."""
+    moved = {
+        name: re.sub(rf"{re.escape(str(original))}(?![\w.-])", lambda _: str(copy), it)
+        for name, it in variables.items()
+    }
+    # A lent package is a link into the original, and would look for the project's own packages there.
+    return moved | {"NODE_PATH": str(copy / "node_modules"), "MISE_TRUSTED_CONFIG_PATHS": str(copy)}
+
+
 def _refresh(links: Path, real: Path, *, only_files: bool, depth: int = 8) -> None:
     """Link what the user's folder has gained, down through the folders that commands have written in."""
     with suppress(OSError):
@@ -237,10 +253,16 @@ def _refresh(links: Path, real: Path, *, only_files: bool, depth: int = 8) -> No
 
 
 def _forget_outdated(changes: Path, real: Path) -> None:
-    """Drop a command's copy of a tool's index or settings, if the user's own is newer."""
-    for copy in changes.iterdir():
-        if not copy.is_dir() and _is_outdated(copy, real / copy.name):
-            copy.unlink()
+    """Drop what commands deleted in earlier runs, and their copies of files that the user has changed since."""
+    with suppress(OSError):
+        os.removexattr(changes, "user.overlay.opaque")
+    with suppress(OSError):
+        for name in set(os.listdir(changes)) & set(os.listdir(real)):
+            mode = (copy := changes / name).lstat().st_mode
+            if stat.S_ISDIR(mode):
+                _forget_outdated(copy, real / name)
+            elif stat.S_ISCHR(mode) or _is_outdated(copy, real / name):
+                copy.unlink()
 
 
 def _is_outdated(copy: Path, original: Path) -> bool:

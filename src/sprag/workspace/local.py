@@ -11,7 +11,7 @@ from typing import Any
 from sprag.core.messages import Call
 from sprag.core.protocols import Output
 from sprag.errors import ToolError
-from sprag.util.paths import glob_for, private_folder, remove_folder, run_folder, state_folder
+from sprag.util.paths import glob_for, locked, private_folder, remove_folder, run_folder, state_folder
 from sprag.util.text import short_hash
 from sprag.workspace.boundary import (
     Access,
@@ -27,18 +27,31 @@ from sprag.workspace.commands import Invocation, Shell
 @contextmanager
 def open_workspace(root: Path, project: Path, sandbox: Sandbox, run_id: str) -> Iterator["LocalWorkspace"]:
     check_workspace(root)
-    scratch = private_folder(state_folder() / "scratch") / short_hash(run_id)
-    remove_folder(scratch)
     try:
-        workspace = LocalWorkspace(root, project, sandbox, run_id, scratch)
-        with closing(workspace.checkpoints), closing(workspace.shell), ExitStack() as last:
-            last.callback(workspace.boundary.repository.forget_worktrees_in, scratch / "tmp")
-            yield workspace
+        with _scratch_folder(run_id) as scratch:
+            workspace = LocalWorkspace(root, project, sandbox, run_id, scratch)
+            with closing(workspace.checkpoints), closing(workspace.shell), ExitStack() as last:
+                last.callback(workspace.boundary.repository.forget_worktrees_in, scratch / "tmp")
+                yield workspace
     finally:
-        remove_folder(scratch)
         with suppress(OSError):
             (run_folder(run_id) / "outputs").rmdir()
             run_folder(run_id).rmdir()
+
+
+@contextmanager
+def _scratch_folder(run_id: str) -> Iterator[Path]:
+    """An empty folder. It has the same path each time, unless a conversation's jobs are still using that."""
+    scratch = private_folder(state_folder() / "scratch") / short_hash(run_id)
+    with ExitStack() as held:
+        try:
+            held.enter_context(locked(lock := scratch.with_suffix(".lock")))
+            held.callback(lock.unlink, missing_ok=True)
+        except BlockingIOError:
+            scratch = scratch.with_suffix(f".{secrets.token_hex(2)}")
+        remove_folder(scratch)
+        held.callback(remove_folder, scratch)
+        yield scratch
 
 
 class LocalWorkspace:

@@ -49,6 +49,7 @@ class Proxy:
     unasked: dict[str, None] = field(default_factory=dict)
     _reasons: dict[str, None] = field(default_factory=dict)
     _by_a_browser: dict[str, None] = field(default_factory=dict)
+    has_connected: bool = False
     _answers: dict[str, bool | None] = field(default_factory=dict)
     _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     _asking_since: float | None = None
@@ -108,6 +109,7 @@ class Proxy:
         except (OSError, ValueError, h11.ProtocolError) as error:
             writer.write(_answer(b"502 Bad Gateway", f"Sprag's proxy could not connect: {error!r}"))
         else:
+            self.has_connected = True
             with closing(server[1]), suppress(h11.ProtocolError):
                 if is_tunnel and upstream is None:
                     writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")

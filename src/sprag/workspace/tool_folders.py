@@ -37,15 +37,22 @@ _NAMES_A_FOLDER = re.compile(r"(?i)(HOME|ROOT|DIR|CACHE|BROWSERS_PATH|FOLDER)$")
 _PRIVATE_NAME = re.compile(
     r"(?i)(^|[._-])(credentials?|auth|tokens?|secrets?|security|keys?|age|env|history|logs?|daemon|netrc)($|[._-])"
 )
+_A_BACKUP = re.compile(r"(?i)(~|\.(bak|backup|old|orig|save|swp)[\w.-]*)$")
 _SETTINGS_FILE = re.compile(
-    r"(?i)\.(toml|ini|conf|cfg|xml|json|ya?ml|properties|gradle|kts)$|rc$|^(config|env|settings)$"
+    r"(?i)\.(toml|ini|conf|config|cfg|xml|json|ya?ml|properties|gradle|kts)\b|rc$|^(config|env|settings)$"
 )
+# A name that holds one of these words, in any spelling, is taken for a credential's.
+_NAME = (
+    r"(?<![\w.-])[\w.-]{0,99}?(?:token|(?<!by)pass|pwd|secret|auth(?!or(?!iz))|key(?!ring|word)|credential|login|[._]pat\b)"
+    r"[\w.-]{0,99}"
+)
+_NO_SECRET = r"""["']?(?:true|false|latest|\d{1,2}|\d+(?:\.\d+)+|\$\{[\w.]+\})["']?[ \t,]*\r?$"""
 _CREDENTIAL = re.compile(
-    r"""(?i)((?:token|pass(?:word|wd|phrase)?|secret|auth|authorization|authident|key|credential)s?"""
-    r"""["']?[ \t]*[:=][ \t]*)"""
-    r"""(?:(["'])(?!\$).*?\2|(?![\[{$]|true\b|false\b)[^\s"',]+(?: [\w+/=.-]{8,})?)"""
+    rf"""(?im)({_NAME}["']?(?:[ \t]*(?:=|:(?![\d/]))[ \t]*+|[ \t(]++(?=["'])|,[ \t]*<<))(?!{_NO_SECRET}|[\[{{])"""
+    r"""(?:(["'])(?:\\.|.)*?\2|[^\r\n]*)"""
 )
-_IN_XML = re.compile(r"(?is)(<(password|passphrase|token|privateKey|value)>)(?!\$).*?(?=</\2>)")
+_IN_XML = re.compile(rf"(?is)(<({_NAME}|value)>)(?!\$\{{).*?(?=</\2>)")
+_IN_AN_ATTRIBUTE = re.compile(rf'(?i)((?:"{_NAME}"\s+value|(?<=\s)(?!key=){_NAME})=")[^"]*')
 _USER_IN_A_URL = re.compile(r"(?<=://)(?!git@)[^/\s\"']+@")
 _LARGEST_SETTINGS, _SMALL_FOLDER = 1_000_000, 20
 
@@ -127,7 +134,9 @@ def tool_variables(project: Path) -> dict[str, str]:
 
 def without_credentials(text: str) -> str:
     """Settings with their passwords and tokens blank, so that the rest, such as a mirror's address, still works."""
-    text = _IN_XML.sub(r"\1", _USER_IN_A_URL.sub("", text))
+    text = _USER_IN_A_URL.sub("", text)
+    if text.lstrip("\ufeff \r\n").startswith("<"):
+        return mask_lookalikes(_IN_AN_ATTRIBUTE.sub(r"\1", _IN_XML.sub(r"\1", text)))
     return mask_lookalikes(_CREDENTIAL.sub(lambda found: found[1] + (found[2] or "") * 2, text))
 
 
@@ -152,6 +161,8 @@ def withheld_in(folder: Path, depth: int = 2) -> Iterator[tuple[Path, str | None
 
 
 def _in_place_of(path: Path) -> str | None:
+    if _A_BACKUP.search(path.name):
+        return ""
     if _SETTINGS_FILE.search(path.name) and not (_PRIVATE_NAME.search(path.stem) and path.name != "env"):
         text = settings_in(path)
         # A link into a folder of dotfiles would lead nowhere in the sandbox.

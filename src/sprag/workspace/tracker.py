@@ -14,8 +14,9 @@ import select
 import socket
 import struct
 import threading
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -120,7 +121,9 @@ class Tracker:
                 if number in (BIND, CONNECT):
                     verdict = self._decide_on_socket(pid, number, arguments)
                 else:
-                    verdict = self._decide(pid, _accesses(pid, PATH_CALLS[number], arguments))
+                    verdict = self._decide(
+                        pid, self._redirected(partial(_accesses, pid, PATH_CALLS[number], arguments))
+                    )
             except PermissionError:
                 verdict = GO_AHEAD
                 if self._authorship:
@@ -129,6 +132,12 @@ class Tracker:
                 verdict = getattr(error, "errno", None) or errno.EIO
             flags = _CONTINUE if verdict == GO_AHEAD else 0
             fcntl.ioctl(listener, _SEND, _RESPONSE.pack(id, 0, -max(verdict, 0), flags))
+
+    def _redirected(self, look: Callable[[], list[Access]]) -> list[Access]:
+        """What a call does, once the links on its way to the user's caches have become copies."""
+        accesses, redirect = look(), self._policy.before_writing
+        outward = [it.path for it in accesses if it.kind != "read" and not it.path.startswith(self._writable)]
+        return look() if redirect and [path for path in outward if redirect(path)] else accesses
 
     def _decide_on_socket(self, pid: int, number: int, arguments: Sequence[int]) -> int:
         def resolve(pid: int, name: str) -> str:
@@ -168,8 +177,6 @@ class Tracker:
             self.unread.add(Path(access.path))
             return GO_AHEAD if _is_covered(pid, access.path) else errno.EACCES
         if not path.startswith(self._writable):
-            if self._policy.before_writing and self._policy.before_writing(access.path):
-                return GO_AHEAD
             if self._authorship and path.startswith(f"{self._authorship.repository_root}/"):
                 self._note_out_of_reach(pid, access, self._authorship)
             # Landlock lets a command change the mode and times of any file of the user's.

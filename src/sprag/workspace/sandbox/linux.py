@@ -99,7 +99,9 @@ def _mounts(policy: Policy) -> list[str]:
     mounts |= {path: ["--ro-bind", str(path)] for path in read_only}
     mounts |= {path: ["--tmpfs"] if path.is_dir() else ["--ro-bind", os.devnull] for path in policy.hidden}
     mounts |= {path: ["--ro-bind", str(source)] for path, source in policy.stand_ins.items()}
-    mounts |= {path: ["--symlink", str(target)] for path, target in policy.links.items()}
+    for link, target in policy.links.items():
+        behind = {target / path.relative_to(link): mounts.pop(path) for path in list(mounts) if inside(path, [link])}
+        mounts = behind | mounts | {link: ["--symlink", str(target)]}
     # Mount points in a private folder get one of their own, or a write beside the workspace would seem to succeed.
     for private in (Path("/tmp"), *islice(policy.views, 1)):
         for path in [path for path in mounts if inside(path.parent.parent, [private])]:
