@@ -15,7 +15,7 @@ from support.server import Raw, Turn, use
 
 from sprag import Agent, McpServer, ModelError, UsageError
 from sprag.journal import SqliteJournal
-from sprag.layers.pictures import Pictures
+from sprag.layers.attachments import Attachments
 from sprag.media import stored, text_of_pages
 from sprag.models import connect
 from sprag.testing import call
@@ -126,7 +126,7 @@ def test_an_error_with_another_cause_costs_no_picture(server, workspace):
 def test_old_pictures_go_before_a_request_gets_too_large(server, workspace):
     (workspace / "a.png").write_bytes(image())
     server.script(*(Turn(calls=[use("read_file", path="a.png")], thinking="Hm.") for _ in range(9)), "Done.")
-    Agent("anthropic:m", workspace=workspace, layers=[Pictures(most=4)]).run_sync("Look.")
+    Agent("anthropic:m", workspace=workspace, layers=[Attachments(most=4)]).run_sync("Look.")
     assert [len(files_in(request)) for request in server.requests] == [0, 1, 2, 3, 4, 3, 4, 3, 4, 3]
 
 
@@ -153,3 +153,31 @@ def test_a_pdf_that_would_fill_the_window_goes_as_text(server, workspace):
     server.script("Done.")
     Agent(connect("anthropic:m", context_window=100_000)).run_sync(["Read.", workspace / "a.pdf"])
     assert (files_in(server.requests[0]), "Page 100" in server.last) == ([], True)
+
+
+def test_a_request_that_is_too_large_for_its_picture_goes_without_it(server, workspace):
+    (workspace / "a.png").write_bytes(image())
+    server.otherwise = lambda body: Raw(413, {"error": {"message": "Too large"}}) if files_in(body) else "Done."
+    assert Agent("anthropic:m").run_sync(["Look.", workspace / "a.png"]).output == "Done."
+
+
+def test_long_attached_texts_never_fill_the_window(server, workspace):
+    server.window, server.otherwise = 20_000, "Seen."
+    agent = Agent(connect("anthropic:m", context_window=20_000), workspace=workspace)
+    (workspace / "big.log").write_text("START " + "line\n" * 200_000 + "END")
+    agent.run_sync(["Why?", workspace / "big.log"], id="r")
+    assert [word in server.last for word in ("START", "END", "The whole is in")] == [True] * 3
+    for _ in range(5):
+        assert agent.resume_sync("r", ["And now?", workspace / "big.log"]).output == "Seen."
+
+
+def test_what_is_filled_into_a_form_is_on_the_page():
+    widget = "/Type /Annot /Subtype /Widget /FT /Tx /T (name) /V (Ada Lovelace) /F 4 /Rect [20 20 200 50]"
+    widget += " /DA (/Helv 12 Tf 0 g)"
+    objects = [
+        "/Type /Catalog /Pages 2 0 R /AcroForm << /Fields [4 0 R] /NeedAppearances true >>",
+        "/Type /Pages /Kids [3 0 R] /Count 1",
+    ]
+    objects += ["/Type /Page /Parent 2 0 R /MediaBox [0 0 300 100] /Annots [4 0 R]", widget]
+    body = "".join(f"{number} 0 obj << {text} >> endobj\n" for number, text in enumerate(objects, start=1))
+    assert "Ada Lovelace" in text_of_pages(shown(f"%PDF-1.4\n{body}trailer << /Root 1 0 R >>".encode())[1])

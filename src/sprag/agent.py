@@ -32,6 +32,7 @@ from sprag.core.tool import Tool
 from sprag.errors import UsageError
 from sprag.journal import SqlJournal, open_journal
 from sprag.layers.ask_user import AskUser
+from sprag.layers.attachments import Attachments
 from sprag.layers.budget import MAX_STEPS, Budget
 from sprag.layers.circles import Circles
 from sprag.layers.compaction import Compaction
@@ -47,7 +48,6 @@ from sprag.layers.mcp import Mcp, McpServer
 from sprag.layers.memory import Memory
 from sprag.layers.offload import Offload
 from sprag.layers.orientation import Orientation
-from sprag.layers.pictures import Pictures
 from sprag.layers.planning import Planning
 from sprag.layers.retry import Retry
 from sprag.layers.skills import Skills
@@ -96,7 +96,7 @@ def default_layers(
         Todo(),
         Descriptions(descriptions or {}),
         Circles(),
-        Pictures(),
+        Attachments(),
         Compaction(summariser=summariser),
         GivingUp(),
         Offload(),

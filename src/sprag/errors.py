@@ -44,6 +44,10 @@ class RunStopped(RunError):
     exit_code = 3
 
 
+class DoesNotFit(RunStopped):
+    """The request is too large for the model, and compaction can't help."""
+
+
 class BudgetSpent(RunStopped):
     """The limit on steps or cost is reached. `owner` is the run whose budget it is."""
 

@@ -86,7 +86,8 @@ def stored(journal: Journal, name: str, data: bytes, *, first_page: int = 1, pag
         raise
     except Exception as error:  # Decoders raise errors of every kind.
         reason = re.sub(r" <_io\..*", "", str(error))
-        raise BadFile(f"{name} is damaged, or no image or PDF that can be read: {reason}") from None
+        what = "needs a password" if "password" in reason else "is damaged, or no image or PDF that can be read"
+        raise BadFile(f"{name} {what}: {reason}") from None
     journal.store({(blob := hashlib.sha256(content).hexdigest()): content})
     return Media(clean(f"[{name}: {what}]"), media_type, blob, len(content), tokens)
 
@@ -125,9 +126,13 @@ def _pages(data: bytes, first: int, most: int) -> tuple[bytes, str, int]:
         if first > total:
             raise BadFile(f"The PDF has only {counted(total, 'page')}.")
         wanted, content = list(range(first - 1, min(first - 1 + most, total))), data
+        if has_a_form := source.get_formtype() != pypdfium2.raw.FORMTYPE_NONE:
+            source.init_forms()
         for index in wanted:
-            source[index].close()
-        is_whole = len(wanted) == total and pypdfium2.raw.FPDF_GetSecurityHandlerRevision(source) < 0
+            with closing(source[index]) as page:
+                if has_a_form:  # What is filled in becomes part of the page, where every reader finds it.
+                    pypdfium2.raw.FPDFPage_Flatten(page, pypdfium2.raw.FLAT_NORMALDISPLAY)
+        is_whole = len(wanted) == total and not has_a_form and pypdfium2.raw.FPDF_GetSecurityHandlerRevision(source) < 0
         while not is_whole or len(content) > _LARGEST_PDF:
             with closing(pypdfium2.PdfDocument.new()) as part:
                 part.import_pages(source, wanted)

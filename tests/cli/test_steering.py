@@ -4,9 +4,14 @@ import os
 import subprocess
 import sys
 
+import pytest
 from support.pictures import image
 from support.server import use
 from support.sharing import PAUSE, during_the_pause, read, write
+
+from sprag.cli.prompts import answer_in
+from sprag.core.events import Asked
+from sprag.workspace.setup_files import mentions
 
 
 def test_send_steers_a_run_in_another_process_and_refuses_one_that_has_ended(sprag, server, workspace):
@@ -91,3 +96,18 @@ def test_a_reply_is_printed_once_although_a_notice_comes_with_it(sprag, server):
     server.script("The one answer.")
     done = sprag("run", "Go.", "--model", "anthropic:acme-large")
     assert ("price" in done.stderr, done.stderr.count("The one answer.")) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    "text", ["@app/[id]/(a)/p.tsx", "(see @app/[id]/(a)/p.tsx).", "@app/[id]/(a)/p.tsx:12", '"@app/[id]/(a)/p.tsx#L1"']
+)
+def test_a_name_with_brackets_is_found_among_punctuation(workspace, text):
+    write(workspace, {"app/[id]/(a)/p.tsx": ""})
+    assert list(mentions(text, workspace).values()) == [workspace / "app/[id]/(a)/p.tsx"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("Y", True), ("no", False), ("a", None), ("yes please", None), ("use uv", "use uv")]
+)
+def test_only_a_clear_answer_counts(typed, meant):
+    assert answer_in(typed, Asked(kind="approval", text="", tool="t", input={}, call_key="k")) == meant

@@ -78,3 +78,9 @@ def test_maven_and_gradle_go_through_the_projects_wrapper(workspace, build, wrap
     )
     (workspace / wrapper).chmod(0o755)
     assert init()[0]["tests"].startswith(f"./{wrapper} ")
+
+
+def test_a_script_that_says_it_fixes_is_not_even_tried(workspace):
+    scripts = {"lint": "npm run lint:js", "lint:js": "oxlint --fix --deny-warnings"}
+    write(workspace, {"package.json": json.dumps({"scripts": scripts})})
+    assert "lint" not in init()[1]

@@ -66,7 +66,15 @@ def test_an_imported_file_that_the_agent_edits_is_no_new_instruction(play, works
 
 
 @pytest.mark.parametrize(
-    "paths", ["\n  - 'src/**/*.{ts,tsx}'", ' ["src/**/*.tsx"]', " **/*.py, **/*.{tsx,jsx}", "\n- **/*.tsx"]
+    "paths",
+    [
+        "\n  - 'src/**/*.{ts,tsx}'",
+        ' ["src/**/*.tsx"]',
+        " **/*.py, **/*.{tsx,jsx}",
+        "\n# Web\n- **/*.tsx # pages",
+        ' [\n  "*.rb",\n  "*.tsx"\n]',
+        " [**/*.go, **/*.tsx]",
+    ],
 )
 def test_a_rule_arrives_at_once_or_with_the_first_of_its_paths(play, workspace, home, paths):
     write(home, {".claude/rules/mine.md": "MINE1"})
@@ -203,3 +211,27 @@ def test_doctor_names_what_is_skipped(sprag, server, workspace, home):
         "subagents: r",
     ]
     assert ([text for text in expected if text not in said], "tell-nobody" in said) == ([], False)
+
+
+@pytest.mark.parametrize("tools", ["tools: Read, Bash(git log:*), Bash(echo *)", "disallowedTools: Bash(touch:*)"])
+def test_a_subagents_commands_are_held_to_its_patterns(play, workspace, tools):
+    write(workspace, {".claude/agents/r.md": f"---\n{tools}\n---\nLook."})
+    model = play(
+        call("delegate", task="Look.", agent="r"), [shell("echo fine"), shell("echo a && touch made")], "Seen."
+    )
+    assert [result.is_error for _, result in model.requests[2].messages[-1].answers] == [False, True]
+
+
+def test_a_set_up_that_is_linked_into_dotfiles(play, workspace, home):
+    write(home, {"dot/CLAUDE.md": "@beside.md", ".claude/beside.md": "BESIDE1", "dot/own.md": "OWN1"})
+    write(home, {"dot/pdf/SKILL.md": "---\nname: PDF Tools\n---\nRead.", "dot/pdf/notes": "NOTES1"})
+    write(workspace, {"CLAUDE.md": '"@~/.claude/own.md#top"'})
+    (home / ".claude/Skills").mkdir()
+    for name in ("CLAUDE.md", "own.md", "Skills/pdf"):
+        (home / ".claude" / name).symlink_to(home / "dot" / name.removeprefix("Skills/"))
+
+    def read_its_notes(request):
+        return shell(f"cat {request.messages[-1].answers[0][1].text.rpartition(' ')[2].rstrip('.)')}/notes")
+
+    model = play(call("load_skill", name="pdf"), read_its_notes)
+    assert (words(model.requests[0].system), model.results[1].output) == (["BESIDE1", "OWN1"], "NOTES1")

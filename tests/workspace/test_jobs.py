@@ -218,3 +218,7 @@ def test_in_a_conversation_a_job_lasts_from_message_to_message(workspace):
 
     asyncio.run(converse())
     assert ("[still running]" in model.results[-1].text, processes_with(seconds)) == (True, [])
+
+
+def test_waiting_on_for_a_silent_job_is_not_going_in_circles(play):
+    assert play(job("sleep 600"), *[call("job", id=1, wait=0.7)] * 8).result.output == "Done."

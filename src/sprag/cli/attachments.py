@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import select
 import sys
 from contextlib import suppress
@@ -19,8 +20,10 @@ _PATIENCE = 3
 
 def mentioned(journal: Journal, text: str, workspace: Path, *, anywhere: bool) -> list[Part]:
     """The files that a text names with @. A task may be someone else's words, so by default only the workspace's."""
-    paths = {name: workspace / os.path.expanduser(name) for name in mentions(text)}
-    files = {name: path for name, path in paths.items() if os.path.isfile(path)}
+    paths = mentions(text, workspace)
+    files = {name: path for name, path in paths.items() if path}
+    for name in (name for name in paths if name not in files and re.search(r"\.[a-z]\w*$", name)):
+        say(f"! There is no file {name} to attach.", err=True, fg="yellow")
     own = {name: path for name, path in files.items() if anywhere or inside(path.resolve(), [workspace])}
     for name in files.keys() - own.keys():
         say(f"! {name} is outside the workspace, so it is not attached. --attach would do that.", err=True, fg="yellow")
@@ -38,6 +41,9 @@ def piped(journal: Journal) -> list[Part]:
             say("Nothing has come on standard input, so the task goes without it.", err=True, dim=True)
             return []
     data = sys.stdin.buffer.read(LARGEST_FILE + 1)
+    if sys.stderr.isatty():
+        with suppress(OSError), open("/dev/tty") as terminal:  # for the run's questions
+            os.dup2(terminal.fileno(), 0)
     return [attachment(journal, "standard input", data)] if data.strip() else []
 
 

@@ -36,7 +36,7 @@ from sprag.util.text import clean, clip, without_colours
 from sprag.workspace import Sandbox, open_workspace
 from sprag.workspace.boundary import Launch
 from sprag.workspace.commands import Capture
-from sprag.workspace.setup_files import SetupFiles
+from sprag.workspace.setup_files import Definition, SetupFiles
 
 _KEYS = """@PATH attaches a file, and !COMMAND runs one of yours, whose output goes with your next message.
 Type while the agent works, and it reads that at its next step. Esc interrupts. Ctrl-D leaves.
@@ -78,11 +78,14 @@ class Conversation:
         self.runner = runner
         self.agent = stored.agent(journal=journal)
         self.progress = LiveProgress(stored.project.workspace)
-        self.prompt = MessagePrompt(stored.project, lambda: self.commands, self.state, self.interrupt)
+        self.prompt = MessagePrompt(
+            stored.project, lambda: dict.fromkeys([*self.commands, *self.skills()]), self.state, self.interrupt
+        )
         self.session = self.new_session(id)
         self.work: set[asyncio.Task[None]] = set()
         self.planning = bool((earlier := journal.summary(id)) and earlier.planning)
         self.outputs: list[Part] = []
+        self.commands_of_the_users: list[asyncio.Task[None]] = []
         self.commands: dict[str, Callable[[str], None]] = {
             f"/{name[3:]}": getattr(self, name) for name in vars(type(self)) if name.startswith("do_")
         }
@@ -161,13 +164,13 @@ class Conversation:
         if command := re.fullmatch(r"(/[\w:-]+)(?:\s+(.*))?", line, re.DOTALL):
             name, rest = command[1].lower(), command[2] or ""
             if name not in self.commands:
-                self.use_skill(command[1][1:], rest)
+                self.use_skill(command[1], rest)
             elif self.work and name not in _AT_ANY_TIME:
                 raise UsageError(f"{name} must wait until the agent has finished. Esc interrupts it.")
             else:
                 self.commands[name](rest)
         elif line.startswith("!"):
-            self.start(self.run_command(line[1:].strip()))
+            self.commands_of_the_users.append(self.start(self.run_command(line[1:].strip())))
         elif line.lower() in ("y", "yes") and self.has_a_plan and not self.work:
             self.planning = False
             self.start(self.session.answer(True))
@@ -175,18 +178,29 @@ class Conversation:
             self.send(line)
 
     def send(self, text: str, *more: Part) -> None:
-        attached = [*more, *mentioned(self.journal, text, self.stored.project.workspace, anywhere=True), *self.outputs]
-        self.outputs = []
-        self.start(self.session.send([text, *attached], plan=self.planning))
+        attached = [*more, *mentioned(self.journal, text, self.stored.project.workspace, anywhere=True)]
 
-    def use_skill(self, name: str, arguments: str) -> None:
+        async def after_the_commands() -> None:
+            await asyncio.gather(*self.commands_of_the_users)
+            outputs, self.outputs = self.outputs, []
+            await self.session.send([text, *attached, *outputs], plan=self.planning)
+
+        self.start(after_the_commands())
+
+    def skills(self) -> dict[str, Definition]:
+        """The user's skills, by the commands for them."""
         project = self.stored.project
         with open_workspace(project.workspace, project.root, Sandbox(), f"{self.session.id}~skills") as workspace:
-            skills = SetupFiles(workspace, lambda _: None).skills()
-        if name not in skills:
-            known = [*self.commands, *(f"/{skill}" for skill in skills)]
-            raise UsageError(f"There is no command /{name}. There are: {', '.join(known)}.")
-        self.send(f"/{name} {arguments}".strip(), Text(f"\n\n{loaded(skills[name], arguments)}"))
+            return {f"/{name.lower()}": it for name, it in SetupFiles(workspace, lambda _: None).skills().items()}
+
+    def use_skill(self, name: str, arguments: str) -> None:
+        skills, line = self.skills(), f"{name} {arguments}".strip()
+        if name.lower() in skills:
+            self.send(line, Text(f"\n\n{loaded(skills[name.lower()], arguments)}"))
+        elif arguments and os.path.exists(name):
+            self.send(line)
+        else:
+            raise UsageError(f"There is no command {name}. There are: {', '.join({**self.commands, **skills})}.")
 
     async def run_command(self, command: str) -> None:
         """Run the user's own command, as their shell would."""
@@ -212,7 +226,7 @@ class Conversation:
             attachment(self.journal, "a command that the user ran", clean(f"$ {command}\n{output}").encode())
         )
 
-    def start(self, work: Coroutine[Any, Any, Any]) -> None:
+    def start(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[None]":
         """Carry out some work while the prompt stays open."""
 
         async def carry_out() -> None:
@@ -231,6 +245,7 @@ class Conversation:
                 self.prompt.redraw()
 
         self.work.add(task := self.runner.get_loop().create_task(carry_out()))
+        return task
 
     def do_plan(self, message: str) -> None:
         """Start or stop planning, in which nothing can be written: /plan, or /plan MESSAGE."""
@@ -255,8 +270,10 @@ class Conversation:
         """Show the steps, tokens and cost so far."""
         say(closing_line(self.session.summary).partition(" · ")[2])
 
-    def do_compact(self, _: str) -> None:
+    def do_compact(self, instructions: str) -> None:
         """Replace the earlier steps with a summary now."""
+        if instructions:
+            raise UsageError("/compact takes no instructions. Your own messages always outlast it.")
 
         async def compact() -> None:
             if not await self.session.compact():

@@ -3,6 +3,7 @@
 import asyncio
 import glob
 import os
+import re
 import shutil
 import signal
 import sys
@@ -56,7 +57,11 @@ def answer_in(typed: str, asked: Asked) -> Answer:
         return decision == "y"
     if decision and asked.permits:
         return Answered(approved=True, scope="once" if decision == "o" else "always")
-    return typed if decision is None and len(typed) >= _SHORTEST_REASON else None
+    # Text is a denial, which "yes, but" may or may not be.
+    is_unclear = len(typed) < _SHORTEST_REASON or re.match(
+        r"(?i)(y|yes|yeah|yep|ok|okay|sure|always)\b|go ahead", typed
+    )
+    return None if decision or is_unclear else typed
 
 
 async def ask_in_place(asked: Asked) -> Answer:
@@ -89,11 +94,13 @@ class _Completer(Completer):
     def __init__(self, workspace: Path, commands: Callable[[], Iterable[str]]) -> None:
         self._workspace, self._commands = workspace, commands
         self.files: list[str] | None = None
+        self.commands: list[str] | None = None
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
         word = document.get_word_before_cursor(WORD=True)
         if word.startswith("/") and word == document.text:
-            yield from (Completion(name, -len(word)) for name in self._commands() if name.startswith(word))
+            self.commands = self.commands or list(self._commands())
+            yield from (Completion(name, -len(word)) for name in self.commands if name.startswith(word))
         elif word.startswith("@"):
             part = word[1:].lower()
             found = sorted(
@@ -152,12 +159,12 @@ class MessagePrompt:
     async def read(self) -> str:
         """The next message or command. Answers go to their questions meanwhile."""
         while True:
-            self._completer.files = None
+            self._completer.files = self._completer.commands = None
             with StdoutProxy(0.02, raw=True) as above, redirect_stdout(above), redirect_stderr(above):
                 typed = (await self._session.prompt_async(handle_sigint=False)).strip()
                 above.flush()
             question, self._is_drafting = None if self._is_drafting else self._question, False
-            if question is None:
+            if question is None or re.match(r"!|/[a-z]+$", typed):
                 if typed:
                     say("> " + typed.replace("\n", "\n  "), bold=True)
                 return typed

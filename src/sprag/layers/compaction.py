@@ -12,7 +12,7 @@ from sprag.core.history import History
 from sprag.core.layer import Layer, NextModel
 from sprag.core.messages import Message, Model, ModelError, Note, Reply, Request, Results, Text, characters
 from sprag.core.run import Run, View
-from sprag.errors import RunStopped
+from sprag.errors import DoesNotFit
 from sprag.util.text import clip
 
 SUMMARISE = """Below is a record of an agent's work. Summarise it, so that the agent can go on from the summary alone.
@@ -26,6 +26,7 @@ SUMMARY = "The earlier steps of this conversation were replaced by this summary:
 
 # No model that can call tools has a smaller window, so below this there is no need to look it up.
 _ALWAYS_FITS = 3000
+_KEPT_OF_A_FILE = 8000
 _TEXTS = (events.RunStarted, events.RunResumed, events.TaskPrefaced, events.NoteAdded)
 
 
@@ -170,7 +171,9 @@ def _kept(messages: Sequence[Message]) -> list[Message]:
         if isinstance(message, Results):
             kept += [Note(result.from_user) for _, result in message.answers if result.from_user]
         elif isinstance(message, Note) and (message.source == "user" or standing.get(message.topic or "") is message):
-            kept.append(replace(message, preface=""))
+            # The user's own words stay whole, but not each file that they attached.
+            files = [replace(part, text=clip(part.text, _KEPT_OF_A_FILE)) for part in message.parts[1:]]
+            kept.append(replace(message, content=(message.parts[0], *files) if files else message.content, preface=""))
     return kept
 
 
@@ -204,7 +207,7 @@ def _noting_truncation(run: Run, reply: Reply) -> Reply:
     return reply
 
 
-def _does_not_fit(run: Run, window: int | None) -> RunStopped:
+def _does_not_fit(run: Run, window: int | None) -> DoesNotFit:
     size, kept = run.view(_Size), _kept_size(run)
     parts = {
         "the instructions (AGENTS.md included)": len(run.history.system),
@@ -213,7 +216,7 @@ def _does_not_fit(run: Run, window: int | None) -> RunStopped:
         "the latest steps": max(0, size.characters - kept),
     }
     listed = ", ".join(f"{name} {count // 4:,}" for name, count in sorted(parts.items(), key=lambda part: -part[1]))
-    return RunStopped(
+    return DoesNotFit(
         f"The conversation doesn't fit the model's window{f' of {window:,} tokens' if window else ''}, and compaction "
         f"can't help. In tokens, roughly: {listed}. Shorten the largest, or use a larger window."
     )

@@ -1,17 +1,20 @@
 """Gives the model `delegate`, which hands part of the work to a copy of the agent with a fresh context."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from sprag.checks.claude.names import to_claude
-from sprag.core.layer import Layer, NextRun
-from sprag.core.messages import Call
+from sprag.checks.claude.settings import Permission, matches_command
+from sprag.core.layer import Layer, NextRun, NextTool
+from sprag.core.messages import Call, ToolResult
 from sprag.core.run import Run, Setup
 from sprag.core.runner import MAX_DEPTH, run_child
 from sprag.core.tool import Tool
 from sprag.errors import ToolError
+from sprag.shell.line import parse
 from sprag.workspace.setup_files import SetupFiles
 
 CHILD = (
@@ -19,6 +22,7 @@ CHILD = (
 )
 READER = "You can look, but not change anything."
 NAMED = "These subagents have instructions of their own. To use one, give delegate its name as `agent`:\n{agents}"
+NOT_YOURS = "The command did not run: your definition doesn't allow it. Your tools are: {tools}."
 _ALWAYS_GIVEN = ("ask_user", "todo", "read_output", "load_skill", "job")
 
 
@@ -33,7 +37,7 @@ async def delegate(run: Run, call: Call, task: str, read_only: bool = False, age
     tools = {name: tool for name, tool in run.setup.tools.items() if not name.startswith("transfer_to_")}
     setup = replace(run.setup, output=None, layers=layers, tools=tools)
     if agent:
-        named = SetupFiles(run.files, run.notify).agents()
+        named = SetupFiles(run.files, run.top.notify).agents()
         if agent not in named:
             raise ToolError(f"There is no subagent named {agent}. There are: {', '.join(named) or 'none'}.")
         document = named[agent].document
@@ -57,7 +61,18 @@ class _OnlyTheirTools(Layer):
             ]
             return any(fnmatchcase(name.lower(), glob) or name.lower().startswith(f"{glob}__") for glob in globs)
 
-        return fits(self.listed) and not fits(self.unlisted)
+        return fits(self.listed) and not fits([pattern for pattern in self.unlisted if "(" not in pattern])
+
+    async def wrap_tool(self, run: Run, call: Call, next: NextTool) -> ToolResult:
+        line = run.effect_of(call).command
+        allowed, barred = (
+            [it.pattern for it in map(_as_rule, texts) if it.tool == "Bash"] for texts in (self.listed, self.unlisted)
+        )
+        each = [shlex.join(command.words) for command in parse(line).commands] if all(allowed) and allowed else []
+        is_listed = all(any(matches_command(pattern, command) for pattern in allowed) for command in each)
+        if line and (not is_listed or any(matches_command(pattern, line) for pattern in barred if pattern)):
+            return ToolResult(NOT_YOURS.format(tools=", ".join(self.listed)), is_error=True)
+        return await next(run, call)
 
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         # Sprag searches with the shell, which a subagent that only reads can't misuse.
@@ -68,6 +83,10 @@ class _OnlyTheirTools(Layer):
             if name in (*_ALWAYS_GIVEN, *searching) or self.allows(to_claude(name, {}, None)[0])
         ]
         return await next(run, replace(setup, tools={name: setup.tools[name] for name in kept}))
+
+
+def _as_rule(text: str) -> Permission:
+    return Permission(text, asks=False)
 
 
 _DELEGATE = replace(
@@ -84,7 +103,7 @@ class Delegate(Layer):
             return await next(run, setup)
         tool, named = (
             replace(_DELEGATE, listed=len(run.lineage) <= MAX_DEPTH),
-            SetupFiles(run.workspace, run.notify).agents(),
+            SetupFiles(run.workspace, run.top.notify).agents(),
         )
         if not (named and tool.listed):
             schema = tool.spec.input_schema

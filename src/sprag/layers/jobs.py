@@ -47,8 +47,10 @@ async def job(
         output = found.outcome
     else:
         ports = [f" The user can open {_address(port)}." for port in found.ports.values()]
+        # Waiting on for a silent job must not look like going in circles.
+        age = f" It started {time.monotonic() - found.began:.0f} s ago." if wait else ""
         output = Output(
-            None, "", ("[still running]" + "".join(ports),), wanted=tuple(shell_of(run).wanted_by(found.call))
+            None, "", (f"[still running]{age}{''.join(ports)}",), wanted=tuple(shell_of(run).wanted_by(found.call))
         )
     result = as_result(output, printed.take(), "(No new output.)")
     return replace(result, is_error=bool(output.exit_code), exit_code=None)

@@ -49,7 +49,7 @@ class Memory(Layer):
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         if run.workspace is None:
             return await next(run, setup)
-        found = SetupFiles(run.workspace, run.notify)
+        found = SetupFiles(run.workspace, run.top.notify)
         rules = run.view(_Rules).globs = found.rules()
         own = [
             path for folder in from_root(run.workspace.project, run.workspace.root) for path in found.in_folder(folder)
@@ -62,7 +62,7 @@ class Memory(Layer):
 
     async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
         if run.workspace and isinstance(latest := _last_turn(request.messages), Results):
-            found, root = SetupFiles(run.workspace, run.notify), run.workspace.root
+            found, root = SetupFiles(run.workspace, run.top.notify), run.workspace.root
             visited = {path for call, result in latest.answers for path in _visited(run, call, result)}
             below = {folder for path in visited for folder in (path, *path.parents) if inside(folder.parent, [root])}
             folders = [*from_root(run.workspace.project, root), *sorted(it for it in below if it.is_dir())]
@@ -76,7 +76,7 @@ class Memory(Layer):
 
     def _read(self, run: Run, paths: Iterable[Path]) -> dict[str, str]:
         """The text to give for each file and its imports, by name. A second file with the same text is left out."""
-        found, rules, files = SetupFiles(run.files, run.notify), run.view(_Rules), dict[str, str]()
+        found, rules, files = SetupFiles(run.files, run.top.notify), run.view(_Rules), dict[str, str]()
         seen = set()
         for path in paths:
             texts = {path: Document.read(path).body if path in rules.globs else clean(read_text(path))}

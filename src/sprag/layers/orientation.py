@@ -25,7 +25,8 @@ SANDBOX = (
     "Secret files such as .env, and the rest of the user's files, are hidden. {network}"
 )
 BY_HOST = (
-    "Use the network as usual: the user is asked about each new host. Loopback is shared by your commands and jobs."
+    "Use the network as usual: the user is asked about each new host. "
+    "Your commands and jobs have a loopback of their own."
 )
 BY_COMMAND = "There is no network{loopback} unless you set network=true, and the user is asked each time."
 OPEN = "The network is open."

@@ -1,5 +1,6 @@
 """Lists skills (`SKILL.md`) by their descriptions, and lets the model load one when it needs it."""
 
+import re
 from typing import Any
 
 from sprag.core.layer import Layer, NextRun
@@ -9,12 +10,13 @@ from sprag.errors import ToolError
 from sprag.workspace.setup_files import Definition, SetupFiles
 
 LISTING = "These skills hold instructions for particular jobs. Before such a job, call load_skill:\n{skills}"
+AS_WRITTEN = "(Run any !`command` above yourself, read any @file, and take $1 and the like from the arguments.)"
 LOADED = "{body}\n\n(This skill's files are in {folder}.)"
 
 
 class Skills(Layer):
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
-        found = SetupFiles(run.workspace, run.notify).skills() if run.workspace else {}
+        found = SetupFiles(run.workspace, run.top.notify).skills() if run.workspace else {}
         skills = {
             name: it for name, it in found.items() if it.document.text("disable-model-invocation").lower() != "true"
         }
@@ -32,7 +34,10 @@ class Skills(Layer):
 
 
 def loaded(skill: Definition, arguments: str) -> str:
-    body = skill.document.body.replace("${CLAUDE_SKILL_DIR}", str(skill.path.parent))
+    folder = skill.path.parent.resolve()
+    body = skill.document.body.replace("${CLAUDE_SKILL_DIR}", str(folder))
     if arguments:
         body = body.replace("$ARGUMENTS", arguments) if "$ARGUMENTS" in body else f"{body}\n\nArguments: {arguments}"
-    return LOADED.format(body=body, folder=skill.path.parent)
+    if re.search(r"!`|\$\d|(?<!\S)@\w", skill.document.body):
+        body += f"\n\n{AS_WRITTEN}"
+    return LOADED.format(body=body, folder=folder)

@@ -36,8 +36,8 @@ _BROKEN = "\n)} not code {(\n"
 # Each has something that a tool would mend, so that one which rewrites files gives itself away.
 _FAULTS = {
     ".py": "\nimport  os as planted_and_unused\nplanted_fault(\n)\n",
-    ".ts": "\nlet  plantedFault: number = 'not a number'\n",
-    ".js": "\nlet  plantedFault = undefinedName; debugger\n",
+    ".ts": "\nlet  plantedFault: number = 'not a number', spread = [...[1]]\n",
+    ".js": "\nlet  plantedFault = [...[undefinedName]]; debugger\n",
 }
 _SCRIPTS = ["*.tsx", "*.ts", "*.jsx", "*.js", "*.mjs"]
 _SOURCES = ["*.py", *_SCRIPTS, "*.rs", "*.go", "*.java", "*.kt", "*.c", "*.cpp", "*.rb", "*.sh"]
@@ -93,7 +93,11 @@ def _faults_for(copy: Project, hook: HookTable) -> Iterator[tuple[Path, str]]:
         name for name in names if matcher(_SOURCES).match_file(name) and not (copy.hook_folder / name).is_symlink()
     ]
     for name in list(dict.fromkeys(names))[:_MOST_PLACES]:
-        subtle = _FAULTS.get(Path(name).suffix.removesuffix("x")) if hook.name in ("lint", "types", "build") else None
+        subtle = (
+            _FAULTS.get(Path(name).suffix.removesuffix("x"))
+            if hook.name in ("lint", "checks", "types", "build")
+            else None
+        )
         yield from ((copy.hook_folder / name, fault) for fault in ([subtle] if subtle else []))
         if hook.name != "types" and not (subtle and hook.name == "build" and ".ts" in name):
             yield copy.hook_folder / name, _BROKEN
@@ -195,7 +199,10 @@ def _candidates(project: Project) -> Iterator[HookTable]:
 
 
 def _scripts_in(package: str) -> Collection[str]:
+    """The names of the scripts, less those that say that they rewrite files."""
     try:
-        return list(json.loads(package.strip() or "{}").get("scripts") or ())
+        scripts = dict(json.loads(package.strip() or "{}").get("scripts") or {})
     except (ValueError, AttributeError, TypeError) as error:
         raise UsageError(f"package.json is not valid: {error}") from None
+    fixers = {name for name, command in scripts.items() if re.search(r"--(fix|write|apply)(?![\w-])", str(command))}
+    return [name for name, command in scripts.items() if fixers.isdisjoint([name, *str(command).split()])]

@@ -10,7 +10,7 @@ from sprag.util.paths import read_text
 from sprag.util.text import clean
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*(?:\n|\Z)(.*)", re.DOTALL | re.MULTILINE)
-_FIELD = re.compile(r"^([\w-]+):(.*(?:\n(?:[ \t-].*)?)*)", re.MULTILINE)
+_FIELD = re.compile(r"^([\w-]+):(.*(?:\n(?![\w][\w-]*:).*)*)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,10 @@ class Document:
     def items(self, key: str) -> list[str]:
         """A list, whether written as one or with commas."""
         value = self.fields.get(key) or []
-        listed = value if isinstance(value, list) else re.findall(r"(?:\{[^}]*\}|\([^)]*\)|[^,])+", str(value))
-        return [str(item).strip() for item in listed if str(item).strip()]
+        listed = (
+            value if isinstance(value, list) else re.findall(r"(?:\{[^}]*\}|\([^)]*\)|[^,])+", str(value).strip("[]"))
+        )
+        return [str(item).strip("\"' ") for item in listed if str(item).strip()]
 
 
 def _value(text: str) -> Any:
@@ -44,6 +46,7 @@ def _value(text: str) -> Any:
         value = yaml.safe_load(f"key: {text}")["key"]
         if isinstance(value, str | bool | list) and not re.search(r"&\w", text):
             return value
-    lines = [line.strip() for line in text.strip().removeprefix(">").removeprefix("|").splitlines() if line.strip()]
+    lines = [line.strip() for line in text.strip().removeprefix(">").removeprefix("|").splitlines()]
+    lines = [line for line in lines if line and line[0] != "#"]
     is_a_list = lines and all(line.startswith("- ") for line in lines)
-    return [line[2:].strip("\"' ") for line in lines] if is_a_list else " ".join(lines)
+    return [line[2:].partition(" #")[0].strip("\"' ") for line in lines] if is_a_list else " ".join(lines)

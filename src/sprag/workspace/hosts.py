@@ -4,6 +4,7 @@ import re
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from urllib.parse import urlsplit
 
@@ -13,10 +14,12 @@ _PRIVATE = (
     "0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 172.16.0.0/12 192.168.0.0/16 224.0.0.0/3 "
     "::/96 fc00::/7 fec0::/10 ff00::/8"
 )
+_PRIVATE_NETWORKS = [ip_network(it) for it in _PRIVATE.split()]
 _CARRIES_IPV4 = [ip_network(it) for it in ("::ffff:0:0/96", "64:ff9b::/96")]
 Address = IPv4Address | IPv6Address
 
 
+@lru_cache(maxsize=1024)
 def split_host(text: str) -> tuple[str, int | None]:
     """The name and any port of `example.com:443`, `*.example.com` or `[::1]:80`, or `ValueError`."""
     text = text.strip().lower()
@@ -33,6 +36,7 @@ def split_host(text: str) -> tuple[str, int | None]:
     return str(address_in(name) or name), port
 
 
+@lru_cache(maxsize=1024)
 def address_in(text: str) -> Address | None:
     """The address that a name spells, as IPv4 if it carries one."""
     try:
@@ -55,7 +59,7 @@ def is_private(host: str) -> bool:
     """Whether an address is this machine's, or on a network that the internet can't reach."""
     if (address := address_in(host)) is None:
         return host == "localhost"
-    if is_link_local(host) or any(address in ip_network(network) for network in _PRIVATE.split()):
+    if is_link_local(host) or any(address in network for network in _PRIVATE_NETWORKS):
         return True
     with suppress(OSError), socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6) as probe:
         probe.bind((str(address), 0))

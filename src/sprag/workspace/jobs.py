@@ -5,6 +5,7 @@ import glob
 import math
 import os
 import socket
+import time
 from collections import defaultdict
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -45,6 +46,7 @@ class Job:
     call: Invocation
     task: "asyncio.Task[Output]" = field(init=False)
     ports: dict[int, int] = field(default_factory=dict)
+    began: float = field(default_factory=time.monotonic)
 
     async def stop(self) -> None:
         if not self.task.cancelling():

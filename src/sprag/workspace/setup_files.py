@@ -17,7 +17,7 @@ from sprag.workspace.boundary import holds_secrets
 Skipped = Callable[[str], None]
 _IN_A_FOLDER = ("agents.md", "agents.override.md", "claude.md", ".claude", "claude.local.md")
 _CODE = re.compile(r"^ *(```|~~~).*?^ *\1|`[^`\n]*`", re.DOTALL | re.MULTILINE)
-_MENTION = re.compile(r"(?<![^\s(\[*_])@((?:\\ |[^\s()\[\]<>*])+)")
+_MENTION = re.compile(r"""(?<![^\s(\[*_"'])@((?:\\ |[^\s\0]){1,500})""")
 _MOST_HOPS = 4
 
 
@@ -61,7 +61,7 @@ class SetupFiles:
     def rules(self) -> dict[Path, list[str]]:
         """The files of `.claude/rules`, each with the globs of the paths that it is for, if it names any."""
         found = {}
-        for path in (path for folder in self._claude_folders(nested=False) for path in _markdown_in(folder / "rules")):
+        for path in (path for folder in self._claude_folders(nested=False) for path in _markdown_in(folder, "rules")):
             if document := self._read(path):
                 found[path] = [
                     it for glob in document.items("paths") for it in with_each_choice(glob.removeprefix("./"))
@@ -70,11 +70,11 @@ class SetupFiles:
 
     def imports(self, path: Path, text: str, hops: int = _MOST_HOPS) -> Iterator[Path]:
         """The files that a text names with @, and those that they name."""
-        for name in mentions(_CODE.sub("", text)):
-            target = Path(os.path.normpath(path.resolve().parent / os.path.expanduser(name)))
-            if not os.path.isfile(target):
-                continue
-            if hops == 0:
+        for name, target in mentions(_CODE.sub("", text), path.parent, path.resolve().parent).items():
+            if target is None:
+                if name.lower().endswith(".md"):
+                    self.skipped(f"{path} imports {name}, which doesn't exist.")
+            elif hops == 0:
                 self.skipped(f"{path} imports {name}, which is more than {_MOST_HOPS} imports deep.")
             elif self._may_read(target, named_by=path) and (document := self._read(target, named_by=path)):
                 yield target
@@ -89,8 +89,12 @@ class SetupFiles:
         ]
         found = {}
         for prefix, folder in folders:
-            paths = [(path.stem, path) for path in _markdown_in(folder / "commands")]
-            paths += [(it.name, path) for it in sorted(folder.glob("skills/*/")) if (path := child(it, "SKILL.md"))]
+            paths = [(path.stem, path) for path in _markdown_in(folder, "commands")]
+            paths += [
+                (it.name, path)
+                for it in sorted((child(folder, "skills") or folder / "skills").glob("*/"))
+                if (path := child(it, "SKILL.md"))
+            ]
             for name, path in paths:
                 if path.name.lower() == "skill.md" and not self._is_the_projects(path):
                     self.workspace.allow_reading(path.parent.resolve())
@@ -101,14 +105,15 @@ class SetupFiles:
     def agents(self) -> dict[str, Definition]:
         folders = [*plugins(self.workspace.project), *(("", it) for it in self._claude_folders(nested=False))]
         found = [
-            self._define(prefix, it.stem, it) for prefix, folder in folders for it in _markdown_in(folder / "agents")
+            self._define(prefix, it.stem, it) for prefix, folder in folders for it in _markdown_in(folder, "agents")
         ]
         return {agent.name: agent for agent in sorted(filter(None, found), key=lambda agent: agent.name)}
 
     def _define(self, prefix: str, name: str, path: Path) -> Definition | None:
         if (document := self._read(path)) is None:
             return None
-        definition = Definition(prefix + (document.text("name") or name), path, document)
+        given = document.text("name")
+        definition = Definition(prefix + (given if re.fullmatch(r"[\w:-]+", given) else name), path, document)
         if not definition.description:
             self.skipped(f"{path} is left out, because it is empty.")
         return definition if definition.description else None
@@ -132,7 +137,7 @@ class SetupFiles:
     def _may_read(self, path: Path, named_by: Path | None = None) -> bool:
         """A cloned project could name or link to a file of credentials, so it gets only what the agent could read."""
         real = path.resolve()
-        is_a_personal_note = real.suffix == ".md" and real.parent == claude_folder().resolve()
+        is_a_personal_note = path.suffix == ".md" and path.parent == claude_folder()
         try:
             if holds_secrets(real):
                 raise ToolError
@@ -140,15 +145,28 @@ class SetupFiles:
                 self.workspace.locate(str(path))
         except ToolError:
             what = f"{named_by} imports {path}, which" if named_by else f"{path} links to a file that"
-            self.skipped(f"{what} the sandbox hides, so it was not read.")
+            self.skipped(f"{what} the sandbox hides, so it was not read. `read` under [sandbox] can allow its folder.")
             return False
         return True
 
 
-def mentions(text: str) -> list[str]:
-    """The names after an @, without the full stop or comma that may follow."""
-    names = (name.replace("\\ ", " ").rstrip(".,;:!?'\"") for name in _MENTION.findall(text) if "\0" not in name)
-    return list(dict.fromkeys(filter(None, names)))
+def mentions(text: str, *folders: Path) -> dict[str, Path | None]:
+    """The names after an @, each with its path from the first folder that has it, or None.
+
+    Names may hold brackets, so the punctuation or line number that follows one is dropped only until a file is found.
+    """
+    found: dict[str, Path | None] = {}
+    for word in (word.replace("\\ ", " ") for word in _MENTION.findall(text)):
+        ends = [len(word), *(mark.start() for mark in reversed(list(re.finditer(r"""[.,;:!?'"#)\]*>]""", word))))]
+        paths = (
+            (word[:end], Path(os.path.normpath(it / os.path.expanduser(word[:end]))))
+            for end in ends
+            if end
+            for it in folders
+        )
+        name, path = next((it for it in paths if os.path.isfile(it[1])), (word.rstrip(".,;:!?'\")]*"), None))
+        found[name] = path
+    return found
 
 
 def plugins(project: Path) -> Iterator[tuple[str, Path]]:
@@ -167,7 +185,7 @@ def plugins(project: Path) -> Iterator[tuple[str, Path]]:
                 yield f"{name.partition('@')[0]}:", Path(install["installPath"])
 
 
-def _markdown_in(folder: Path) -> list[Path]:
+def _markdown_in(top: Path, name: str) -> list[Path]:
     """Shared rules are often a link to a folder."""
-    walked = islice(os.walk(folder, followlinks=True), 200)
+    walked = islice(os.walk(child(top, name) or top / name, followlinks=True), 200)
     return sorted(Path(above, name) for above, _, names in walked for name in names if name.lower().endswith(".md"))
