@@ -10,6 +10,8 @@ from sprag.core.run import Run
 HookPoint = Literal["before_tool", "after_tool", "after_edit", "before_commit", "before_stop"]
 _OwnPoint = Literal["start", "rewrite", "after_interruption", "subagent_stop", "before_compaction", "after_compaction"]
 Point = HookPoint | _OwnPoint
+# The start of the permit for one call to break a rule.
+RULE = "rule:"
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Fail:
     text: str
     revert: bool = False
     paths: Collection[str] | None = None
+    # A permit that a person could give. With it, the call is made again once it has been taken back.
+    wanted: str = ""
 
 
 @dataclass(frozen=True)

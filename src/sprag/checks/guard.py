@@ -1,38 +1,33 @@
-"""A guard: the test for one known mistake, as a pure function of an `Effect`.
+"""A guard: the test for one known mistake, as a pure function of an `Effect` and the `Trail` that led to it.
 
-A live run, `sprag hook`, a proof and a backtest all call `Guard.hits`. A new kind of guard is a field of `Guard`, a
-function that finds its hits, and a row of `KINDS`. This module is light, since `sprag hook` runs before every call.
+A live run, `sprag hook`, a proof, a backtest, an audit and `check --diff` all call `Guard.hits`. A new kind of guard is
+a field of `Guard`, a function that finds its hits, and a row of `KINDS`. This module is light, for `sprag hook`.
 """
 
-import math
 import re
-import time
-from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from difflib import SequenceMatcher
 from functools import cached_property
-from itertools import islice
-from pathlib import Path
-from typing import Any, Literal, Self
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-import regex
-from pathspec import GitIgnoreSpec
-
-from sprag.core.effects import Effect, FileEffect
+from sprag.checks.patterns import SECONDS, Pattern, added_lines, removed_lines
+from sprag.checks.trail import Trail, names_written
+from sprag.core.effects import Effect
 from sprag.errors import UsageError
+from sprag.shell.executed import commit_messages
 from sprag.shell.line import parse
+from sprag.shell.steps import Step, steps_of
 from sprag.util.paths import child, matcher, read_document
-from sprag.util.text import short_hash
+from sprag.util.text import short_hash, some
 
-SECONDS = 2.0
-_LONGEST_PATTERN = 2000
-_MOST_REPEATS = 100_000
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+STOP = Effect(answer="")
+_HOW_TO_PASS = "Run a command that matches {pattern}, with no pipe or `;` after it to hide its exit status."
 _UNSET: tuple[Any, ...] = (None, "", [], ())
-Finder = Callable[[str], list[str]]
-_REST_OF_NAME = re.compile(r"[\w.]*")
-_WORD = re.compile(r"\w+")
-_COMMENT = re.compile(r"\s*(#(?![a-z!\[])|//|/\*|\* |-- |<!--)")
+_WRITTEN_BY_GIT = re.compile(r'Merge |Revert "|(fixup|squash|amend)! ')
 
 
 @dataclass(frozen=True)
@@ -47,7 +42,7 @@ class Hit:
 
 @dataclass(frozen=True)
 class Guard:
-    """Give one of `adds` or `command` (regular expressions), `protects` (globs), `run` with `on`, or `check`.
+    """Give one of the `KINDS`. With `unless`, a matching command may do it; with `action="ask"`, a person decides.
 
     `check` is a function of an `Effect`. It passes by returning None or True, and fires by returning False or text.
     """
@@ -61,15 +56,26 @@ class Guard:
     run: str | None = None
     on: str | None = None
     check: Callable[[Effect], Any] | None = None
+    removes: str | None = None
+    requires: str | None = None
+    before: str | None = None
+    changes_with: str | Sequence[str] | None = None
+    commit_message: str | None = None
+    unless: str | None = None
+    action: str = "block"
 
     def __post_init__(self) -> None:
         if sum(getattr(self, kind) not in _UNSET for kind in KINDS) != 1:
             raise UsageError(f"guard: it needs exactly one of {', '.join(kind for kind in KINDS if kind != 'check')}")
-        if bool(self.run) != bool(self.on) or (self.files and self.looks_at != "texts"):
+        if bool(self.run) != bool(self.on) or (self.files and self.looks_at not in ("texts", "trail")):
             raise UsageError("guard: `on` goes with `run`, which needs it; `files`, with a kind that reads files")
+        if self.before and not self.requires:
+            raise UsageError("guard: `before` goes with `requires`")
+        if self.action not in ("block", "ask"):
+            raise UsageError(f'guard.action: it must be "block" or "ask", not {self.action!r}')
         _setting("message", _text, self.message)
         _setting("on", _text, self.on or "")
-        self._value, self._scope  # noqa: B018
+        self._value, self._scope, self._before, self._unless  # noqa: B018
 
     @cached_property
     def kind(self) -> str:
@@ -79,48 +85,105 @@ class Guard:
     def looks_at(self) -> str:
         return KINDS[self.kind].looks_at
 
+    @property
+    def reads_files(self) -> bool:
+        return self.looks_at not in ("command", "message")
+
+    @property
+    def waits_for_the_stop(self) -> bool:
+        return self.looks_at == "trail" and self._before is None
+
+    @property
+    def folders(self) -> set[str]:
+        """The names in its globs. A dependency or build folder is watched only if it is among them."""
+        globs = [glob for given in (self.files, self.protects, self.changes_with) for glob in listed(given)]
+        return {part for glob in globs if glob[:1] != "!" for part in glob.split("/")}
+
     @cached_property
     def _value(self) -> Any:
         return _setting(self.kind, KINDS[self.kind].parse, getattr(self, self.kind))
 
     @cached_property
-    def _scope(self) -> GitIgnoreSpec:
-        scope: GitIgnoreSpec = self._value if self.looks_at == "paths" else _setting("files", _globs, self.files or "*")
-        return scope
+    def _scope(self) -> "GitIgnoreSpec | None":
+        scope: GitIgnoreSpec | None = self._value if self.protects else None
+        return _setting("files", _globs, self.files) if self.files else scope
+
+    @cached_property
+    def _before(self) -> Pattern | None:
+        is_the_stop = str(self.before or "stop").lower() == "stop"
+        return None if is_the_stop else _setting("before", _pattern, self.before)
+
+    @cached_property
+    def _unless(self) -> Pattern | None:
+        return None if self.unless in _UNSET else _setting("unless", _pattern, self.unless)
 
     @property
     def fingerprint(self) -> str:
-        """A hash of what the guard tests. Cases store it, so a kind that is added must not change the others'."""
+        """A hash of what the guard tests. Cases store it, so a key that is added must not change the others'."""
         first = ["files", "adds", "command", "protects", "run", "on"]
-        later = [] if self.kind in first else [self.kind, getattr(self, self.kind)]
+        others = [name for name in (self.kind, "before", "unless") if name not in first and getattr(self, name)]
+        later = [it for name in others for it in (name, getattr(self, name))]
         return short_hash(repr([*(getattr(self, name) for name in first), *later]))
 
-    def covers(self, path: str) -> bool:
-        return self.looks_at != "command" and self._scope.match_file(path)
+    def is_about(self, path: str) -> bool:
+        return self.reads_files and (self._scope is None or self._scope.match_file(path))
 
-    def had_its_chance(self, effect: Effect) -> bool:
-        """Whether the call was of the kind that could have been this mistake."""
+    def covers(self, path: str) -> bool:
+        """Whether it must hear of a change to this file."""
+        return self.is_about(path) or self.is_companion(path)
+
+    def is_companion(self, path: str) -> bool:
+        return bool(self.changes_with and self._value.match_file(path))
+
+    def is_met_by(self, commands: Iterable[str]) -> bool:
+        """Whether one of these, having passed, is what it requires or what exempts from it."""
+        patterns = [self._value if self.requires else None, self._unless]
+        commands = list(commands)
+        return any(pattern.is_in(commands) for pattern in patterns if pattern)
+
+    def had_its_chance(self, effect: Effect, trail: Trail | None = None) -> bool:
+        """Whether the call, or the stop, was of the kind that could have been this mistake."""
+        if self.looks_at == "trail":
+            due = _when_due(self, effect, trail or Trail())
+            return due is not None and any(map(self.is_about, due.changed))
+        if self.looks_at == "message":
+            return bool(_messages(effect))
         if self.looks_at == "command":
             return bool(effect.command)
         if self.looks_at == "paths":
             return bool(effect.files or (effect.paths and (effect.edit or effect.result)))
-        return any(self.covers(file.path) and file.after for file in effect.files)
+        return any(self.covers(file.path) and (file.before if self.removes else file.after) for file in effect.files)
 
-    def hits(self, effect: Effect) -> list[Hit]:
+    def hits(self, effect: Effect, trail: Trail | None = None) -> list[Hit]:
         """Why the guard fires, if it does. One that breaks or runs out of time fires too."""
-        covered = replace(effect, files=[file for file in effect.files if self.covers(file.path)])
         try:
-            hits = list(KINDS[self.kind].hits(self._value, covered))
+            covered = replace(effect, files=[file for file in effect.files if self.covers(file.path)])
+            return list(KINDS[self.kind].hits(self, self.without_the_exempt(covered), trail or Trail()))
         except TimeoutError:
             problem = f"its pattern took over {SECONDS:g} s. The user must simplify it."
             return [Hit(f"The guard broke: {problem}", broke=True)]
         except Exception as error:
             return [Hit(f"The guard broke with {type(error).__name__}: {error}. The user must mend it.", broke=True)]
-        return hits
+
+    def without_the_exempt(self, effect: Effect) -> Effect:
+        """The effect less the commands that `unless` allows. Their files are all that the rest isn't seen to write."""
+        if not (self._unless and effect.command):
+            return effect
+        line = steps_of(effect.command)
+        # A command that may do it can be of any kind, but one that only names a generator generates nothing.
+        exempt = [step for step in line.steps if self._unless.is_in(step.doings if self.reads_files else step.texts)]
+        if not exempt:
+            return effect
+        rest = line.without(exempt)
+        written = names_written(rest)
+        files = [file for file in effect.files if PurePath(file.path).name in written]
+        return replace(effect, command=rest, files=files, paths=[file.path for file in files], messages=())
 
     def explain(self, hits: Sequence[Hit]) -> str:
         """What the model is told."""
         evidence = [hit.evidence for hit in hits[:10] if hit.evidence]
+        evidence += [_HOW_TO_PASS.format(pattern=self.requires)] if self.requires and not hits[0].broke else []
+        evidence += [f"It must match: {self.commit_message}"] if self.commit_message else []
         return "\n".join([f'This breaks the rule "{self.id}". {self.message}'.strip(), *evidence])
 
     @classmethod
@@ -129,12 +192,18 @@ class Guard:
         if not isinstance(table, dict):
             raise UsageError("guard: it must be a table")
         values = {key.lower(): value for key, value in table.items()}
-        known = [field.name for field in fields(cls) if field.name not in ("id", "check")]
-        if unknown := values.keys() - set(known):
-            raise UsageError(f"guard.{unknown.pop()}: there is no such setting. The keys here are: {', '.join(known)}.")
-        if isinstance(values.get("on"), str):
-            values["on"] = values["on"].lower()
+        if unknown := values.keys() - {"message", *KEYS}:
+            known = ", ".join(["message", *KEYS])
+            raise UsageError(f"guard.{unknown.pop()}: there is no such setting. The keys here are: {known}.")
+        values |= {key: values[key].lower() for key in ("on", "action") if isinstance(values.get(key), str)}
         return cls(id, **values)
+
+
+KEYS = [field.name for field in fields(Guard) if field.name not in ("id", "message", "check")]
+
+
+def listed(globs: str | Sequence[str] | None) -> list[str]:
+    return [globs] if isinstance(globs, str) else list(globs or ())
 
 
 def _setting(name: str, parse: Callable[[Any], Any], value: Any) -> Any:
@@ -150,132 +219,109 @@ def _text(value: Any) -> str:
     return value
 
 
-def _globs(value: Any) -> GitIgnoreSpec:
+def _pattern(value: Any) -> Pattern:
+    return Pattern(_text(value))
+
+
+def _globs(value: Any) -> "GitIgnoreSpec":
     return matcher([_text(glob) for glob in value] if isinstance(value, list | tuple) else _text(value))
 
 
-class Pattern:
-    """A regular expression from a rule, which can't hang the run."""
-
-    def __init__(self, value: Any) -> None:
-        text = _text(value)
-        # Compiling unrolls counted repeats, and no timeout covers that.
-        repeats = math.prod(max(1, int(count)) for count in re.findall(r"(?<!\\)\{\s*(\d+)", text[:_LONGEST_PATTERN]))
-        if len(text) > _LONGEST_PATTERN or repeats > _MOST_REPEATS:
-            raise ValueError("the regular expression is too large")
-        try:
-            self._compiled = regex.compile(text, regex.MULTILINE)
-        except (regex.error, ValueError, KeyError, RecursionError) as error:
-            raise ValueError(f"{text!r} is not a regular expression: {error}") from None
-        if self._compiled.search("") and self._compiled.search("\0"):
-            raise ValueError(f"{text!r} matches everything")
-
-    def finder(self, effect: Effect) -> Finder:
-        """A function that lists the matches in a text, each with the name that it is part of. It can time out."""
-        # A second more for each megabyte, so that a large honest change can't run the guard out of time.
-        size = sum(len(file.after or "") + len(file.before or "") for file in effect.files)
-        deadline = time.monotonic() + SECONDS + size / 1_000_000
-
-        def find(text: str) -> list[str]:
-            if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError
-            matches = self._compiled.finditer(text, timeout=left)
-            return [found[0] + _REST_OF_NAME.findall(text, found.end(), found.end() + 100)[0] for found in matches]
-
-        return find
-
-
-def _new_lines(pattern: Pattern, effect: Effect) -> Iterator[Hit]:
-    for path, line in added_lines(effect.files, pattern.finder(effect)):
+def _new_lines(guard: Guard, effect: Effect, trail: Trail) -> Iterator[Hit]:
+    for path, line in added_lines(effect.files, guard._value.finder(effect)):
         yield Hit(f"{path}: {line.strip()[:300]}", path, line)
 
 
-def _matching_command(pattern: Pattern, effect: Effect) -> list[Hit]:
+def _lost_lines(guard: Guard, effect: Effect, trail: Trail) -> Iterator[Hit]:
+    for path, line in removed_lines(effect.files, guard._value.finder(effect)):
+        yield Hit(f"{path} loses: {line.strip()[:300]}", path, line)
+
+
+def _matching_command(guard: Guard, effect: Effect, trail: Trail) -> list[Hit]:
     if not effect.command:
         return []
-    find = pattern.finder(effect)
-    lines = [*(command.plain for command in parse(effect.command).commands), effect.command]
-    return [Hit(line[:300]) for line in lines if find(line)][:1]
+    find, line = guard._value.finder(effect), steps_of(effect.command)
+    if not any(map(find, [*(text for step in line.steps for text in step.texts), line.line])):
+        return []
+    as_written = (command.plain for command in parse(effect.command).commands)
+    return [Hit(next(filter(find, as_written), effect.command)[:300])]
 
 
-def _changed_files(globs: GitIgnoreSpec, effect: Effect) -> list[Hit]:
+def _changed_files(guard: Guard, effect: Effect, trail: Trail) -> list[Hit]:
     return [Hit(file.path, file.path) for file in effect.files]
 
 
-def _objection(function: Callable[[Effect], Any], effect: Effect) -> list[Hit]:
-    verdict = function(effect)
+def _messages(effect: Effect) -> list[str]:
+    messages = effect.messages or (commit_messages(effect.command) if "commit" in effect.command else ())
+    return [message.strip() for message in messages if not _WRITTEN_BY_GIT.match(message)]
+
+
+def _wrong_messages(guard: Guard, effect: Effect, trail: Trail) -> list[Hit]:
+    wrong = [message.partition("\n")[0] for message in _messages(effect) if not guard._value.is_in([message])]
+    return [Hit(f"The commit's message: {subject[:200]}") for subject in wrong]
+
+
+def _when_due(guard: Guard, effect: Effect, trail: Trail) -> Trail | None:
+    """If the moment has come that the guard waits for, the trail of its files up to then."""
+    if guard._before is None:
+        return trail.only(guard.covers) if effect.answer is not None else None
+    line = steps_of(effect.command) if effect.command else None
+    due: Step | None = next((it for it in line.steps if guard._before.is_in(it.texts)), None) if line else None
+    if not (line and due):
+        return None
+    trail, written = trail.only(guard.covers), names_written(line.before(due))
+    for file in effect.files:
+        if PurePath(file.path).name in written and guard.covers(file.path):
+            trail.change(file.path)
+    earlier = [it for it in line.steps if it.start in due.needs or (trail.lenient and it.start < due.start)]
+    trail.ran(text for step in earlier for text in step.doings)
+    return trail
+
+
+def _not_run(guard: Guard, effect: Effect, trail: Trail) -> list[Hit]:
+    due = _when_due(guard, effect, trail)
+    if not (due and due.changed) or guard.is_met_by(due.since(due.changed)):
+        return []
+    latest = max(due.changed, key=due.changed.__getitem__)
+    return [Hit(f"No matching command has passed since {latest} changed.")]
+
+
+def _changed_alone(guard: Guard, effect: Effect, trail: Trail) -> list[Hit]:
+    due = _when_due(guard, effect, trail)
+    if not (due and due.changed) or any(map(guard.is_companion, due.changed)) or guard.is_met_by(due.passed):
+        return []
+    return [Hit(f"{some(sorted(due.changed))} changed, and {' or '.join(listed(guard.changes_with))} did not.")]
+
+
+def _objection(guard: Guard, effect: Effect, trail: Trail) -> list[Hit]:
+    verdict = guard._value(effect)
     return [] if verdict in (None, True, "") else [Hit("" if verdict is False else str(verdict))]
 
 
 @dataclass(frozen=True)
 class Kind:
-    """A kind of guard. `parse` checks its key's value, or raises `ValueError`; `hits` is given the result.
+    """A kind of guard. `parse` checks its key's value, or raises `ValueError`; the result is the guard's `_value`.
 
-    `looks_at` is "command" for the shell line, "texts" for the files that match the guard's `files`, or "paths" for
-    the files that match the key's own globs. `effect.files` holds only those.
+    `looks_at` is "command" for the shell line, "message" for a commit's, "texts" for the files that match the guard's
+    `files`, "paths" for those that match the key's own globs, or "trail" for the order of things.
     """
 
-    looks_at: Literal["command", "texts", "paths"]
+    looks_at: Literal["command", "message", "texts", "paths", "trail"]
     parse: Callable[[Any], Any]
-    hits: Callable[[Any, Effect], Iterable[Hit]]
+    hits: Callable[[Guard, Effect, Trail], Iterable[Hit]]
 
 
 KINDS = {
-    "adds": Kind("texts", Pattern, _new_lines),
-    "command": Kind("command", Pattern, _matching_command),
+    "adds": Kind("texts", _pattern, _new_lines),
+    "removes": Kind("texts", _pattern, _lost_lines),
+    "command": Kind("command", _pattern, _matching_command),
     "protects": Kind("paths", _globs, _changed_files),
-    "run": Kind("texts", _text, lambda command, effect: []),  # It runs as a hook, and only that can fire.
+    "requires": Kind("trail", _pattern, _not_run),
+    "changes_with": Kind("trail", _globs, _changed_alone),
+    "commit_message": Kind("message", lambda value: Pattern(_text(value), by_line=False), _wrong_messages),
+    "run": Kind("texts", _text, lambda guard, effect, trail: []),  # It runs as a hook, and only that can fire.
     "check": Kind("texts", lambda function: function, _objection),
 }
-
-
-def added_lines(files: Sequence[FileEffect], find: Finder) -> Iterator[tuple[str, str]]:
-    """Each new line with a match, and its file. An old one that was moved, reformatted or edited isn't new."""
-    removed: list[tuple[str, str]] = []
-    added: list[tuple[str, str]] = []
-    for file in files:
-        before, after = (file.before or "").splitlines(), (file.after or "").splitlines()
-        removed += [(file.path, line) for line in only_in(before, after)]
-        added += [(file.path, line) for line in only_in(after, before) if find(line)]
-    if not added:
-        return
-    moved = Counter(line.strip() for _, line in removed)
-    code = [(path, line, find(line)) for path, line in removed if not _COMMENT.match(line)]
-    # A formatter splits, joins and sorts, but brings in no new word, and leaves no more matches than there were.
-    words = {word for _, line, _ in code for word in _WORD.findall(line)}
-    spare = sum(len(matches) for _, _, matches in code)
-    old: dict[str, deque[tuple[str, list[str]]]] = defaultdict(deque)
-    for path, line, matches in (item for item in code if item[2]):
-        old[path].append((line, matches))
-    for path, line in sorted(added, key=lambda item: not moved[item[1].strip()]):
-        matches = find(line)
-        if _COMMENT.match(line) and moved[line.strip()]:
-            moved[line.strip()] -= 1
-        elif spare >= len(matches) and (
-            words.issuperset(_WORD.findall(line)) or _take_original(line, matches, old[path])
-        ):
-            spare -= len(matches)
-        else:
-            yield path, line
-
-
-def _take_original(line: str, matches: list[str], old: deque[tuple[str, list[str]]]) -> bool:
-    """Find the old line that this one is an edit of, and remove it. Lines come in order, so it is near the front."""
-    for candidate in islice(old, 50):
-        likeness = SequenceMatcher(None, candidate[0].strip()[:500], line.strip()[:500], autojunk=False).ratio()
-        if len(matches) <= len(candidate[1]) and likeness >= (0.5 if set(matches) <= set(candidate[1]) else 0.85):
-            old.remove(candidate)
-            return True
-    return False
-
-
-def only_in(lines: Sequence[str], others: Sequence[str]) -> list[str]:
-    unmatched, found = Counter(others), []
-    for line in lines:
-        unmatched[line] -= 1
-        if unmatched[line] < 0:
-            found.append(line)
-    return found
 
 
 def rule_files(folder: Path) -> list[Path]:

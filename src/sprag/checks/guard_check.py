@@ -3,18 +3,41 @@
 import asyncio
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
-from sprag.checks.check import Check, Fail, Point, Verdict
-from sprag.checks.foresight import rebased
+from sprag.checks.check import RULE, Ask, Check, Fail, Point, Verdict
+from sprag.checks.foresight import foreseen, rebased
 from sprag.checks.guard import Guard
 from sprag.checks.hook import Hook, prefix_of, report
-from sprag.core.effects import Effect
-from sprag.core.events import GuardFired, GuardPassed
+from sprag.checks.people import ask
+from sprag.checks.trail import Trail, passed_in
+from sprag.core.effects import Effect, FileEffect
+from sprag.core.events import Event, FilesChanged, GuardFired, GuardPassed
+from sprag.core.messages import Call
 from sprag.core.run import Run
+from sprag.util.text import clip
 from sprag.workspace.checkpoints import store_of
+
+_ON_FILES: list[Point] = ["before_tool", "after_edit", "after_interruption"]
+_POINTS: dict[str, list[Point]] = {
+    "command": ["before_tool"],
+    "message": ["before_tool", "before_commit"],
+    "texts": _ON_FILES,
+    "paths": _ON_FILES,
+}
+_AGAIN = ". It has run once and was taken back, so a yes runs it again"
+_DECLINED = "The user won't make an exception."
+
+
+class GuardMet(Event):
+    """These commands passed, and one of them is what a guard requires."""
+
+    type: Literal["guard_met"] = "guard_met"
+    rule: str
+    commands: list[str]
 
 
 @dataclass(frozen=True)
@@ -33,10 +56,18 @@ class GuardCheck(Check):
     @property
     def points(self) -> Collection[Point]:
         if self._hook:
-            return self._hook.points
-        if self.guard.looks_at == "command":
-            return ["before_tool"]
-        return ("before_tool", "after_edit", "after_interruption")
+            return {*self._hook.points, "before_tool"} if self._asks else self._hook.points
+        if self.guard.looks_at == "trail":
+            return ["after_tool", "before_stop" if self.guard.waits_for_the_stop else "before_tool"]
+        return _POINTS[self.guard.looks_at]
+
+    @property
+    def _asks(self) -> bool:
+        return self.guard.action == "ask" and not self.watched
+
+    def vouches(self, run: Run) -> bool:
+        """A required command that has passed is a check of the work. A changelog is not."""
+        return bool(self._hook) or any(event.rule == self.guard.id for event in run.top.events(GuardMet))
 
     def names(self) -> list[str]:
         # A trial leaves a rule out and watches its guard, under the one name.
@@ -47,45 +78,73 @@ class GuardCheck(Check):
             self._hook.prepare(run)
         elif run.workspace:
             # A guard that names a dependency or build folder must see into it.
-            globs = self.guard.protects or self.guard.files or ()
-            names = {
-                part
-                for glob in ([globs] if isinstance(globs, str) else globs)
-                if glob[:1] != "!"
-                for part in glob.split("/")
-            }
-            store_of(run).enter_also(names)
+            store_of(run).enter_also(self.guard.folders)
 
     def reads(self, run: Run, path: str) -> bool:
-        if self._hook or self.guard.looks_at == "command":
-            return False
-        return self.guard.covers(os.path.normpath(f"{prefix_of(run, self.folder)}/{path}"))
+        return not self._hook and self.guard.looks_at in ("texts", "paths") and self.guard.covers(self._seen(run, path))
+
+    def _seen(self, run: Run, path: str) -> str:
+        return os.path.normpath(f"{prefix_of(run, self.folder)}/{path}")
 
     async def judge(self, run: Run, point: Point, effect: Effect) -> list[Verdict]:
+        permit = f"{RULE}{self.guard.id}"
+        if effect.call and permit in effect.call.permits and point != "after_tool":
+            return []
+        held = run.history.round.held.get(effect.call.id) if effect.call and point == "before_tool" else None
+        if held and permit in held.wanted:
+            fired = [event for event in run.top.events(GuardFired) if event.rule == self.guard.id]
+            return [Ask(self._reason(fired[-1].evidence) + _AGAIN, (permit,))]
         if self._hook:
-            return await self._judge_by_command(self._hook, run, effect)
-        after = point != "before_tool"
+            return await self._judge_by_command(self._hook, run, point, effect) if point == self._hook.on else []
+        if point == "after_tool":
+            return self._note_what_passed(run, effect)
+        after = point in ("after_edit", "after_interruption")
         if after and effect.edit:
             return []
 
+        # A person is asked before a command runs, if its words show what it would do.
+        looks_ahead = (
+            point == "before_tool" and (self._asks or self.guard.requires) and effect.command and run.workspace
+        )
         prefix = prefix_of(run, self.folder)
-        effect = rebased(effect, prefix)
-        hits = await asyncio.to_thread(self.guard.hits, effect) if effect.files or not after else []
+        seen = rebased(foreseen(effect, run.files.root) if looks_ahead else effect, prefix)
+        trail = self._trail(run) if self.guard.looks_at == "trail" else None
+        hits = await asyncio.to_thread(self.guard.hits, seen, trail) if seen.files or not after else []
         if not hits:
-            return self._passed(run) if self.guard.had_its_chance(effect) else []
+            return self._passed(run) if self.guard.had_its_chance(seen, trail) else []
         paths = {os.path.relpath(hit.path, prefix) for hit in hits if hit.path}
         failure = Fail(self.guard.explain(hits), after, paths if all(hit.path for hit in hits) else None)
-        return self._fired(run, effect, run.mask("\n".join(hit.evidence for hit in hits[:10])), failure)
+        evidence = run.mask("\n".join(hit.evidence for hit in hits[:10]))
+        return await self._fired(run, point, effect, evidence, failure, may_ask=not hits[0].broke)
 
-    async def _judge_by_command(self, hook: Hook, run: Run, effect: Effect) -> list[Verdict]:
-        ran = await hook.try_on(run, effect)
-        if ran is None:
+    def _note_what_passed(self, run: Run, effect: Effect) -> list[Verdict]:
+        changed = [FileEffect(path, None, None) for path in effect.paths]
+        passed = passed_in(replace(effect, files=changed), effect.result.exit_code if effect.result else None)
+        if self.guard.is_met_by(passed):
+            run.top.record(GuardMet(rule=self.guard.id, commands=list(map(run.mask, passed))))
+        return []
+
+    def _trail(self, run: Run) -> Trail:
+        trail = Trail()
+        events: list[FilesChanged | GuardMet] = [*run.top.events(FilesChanged), *run.top.events(GuardMet)]
+        for event in sorted(events, key=lambda it: it.seq):
+            if isinstance(event, GuardMet):
+                trail.ran(event.commands)
+            elif event.cause != "hook":
+                for change in (it for it in event.changes if not (it.by_git or it.of_a_folder)):
+                    trail.change(self._seen(run, change.path), repr(change.before), repr(change.after))
+        return trail
+
+    async def _judge_by_command(self, hook: Hook, run: Run, point: Point, effect: Effect) -> list[Verdict]:
+        rest = self.guard.without_the_exempt(effect)
+        is_allowed = effect.call and f"{RULE}{self.guard.id}" in effect.call.permits
+        if is_allowed or rest is not effect or (ran := await hook.try_on(run, effect)) is None:
             return []
         if ran.outcome == "passed":
             return self._passed(run)
         failure = Fail(report(hook.name, ran.outcome, f"{self.guard.message}\n{ran.output}".strip()), hook.rollback)
         if ran.outcome == "failed":
-            return self._fired(run, effect, ran.output, failure)
+            return await self._fired(run, point, effect, ran.output, failure)
         run.record(ran)
         return [] if self.watched else [failure]
 
@@ -94,11 +153,32 @@ class GuardCheck(Check):
             run.top.record(GuardPassed(rule=self.guard.id))
         return []
 
-    def _fired(self, run: Run, effect: Effect, evidence: str, failure: Fail) -> list[Verdict]:
-        action = "watched" if self.watched else "put back" if failure.revert else "blocked"
+    def _reason(self, evidence: str) -> str:
+        return f'it breaks the rule "{self.guard.id}": {self.guard.message} ({clip(" ".join(evidence.split()), 300)})'
+
+    async def _fired(
+        self, run: Run, point: Point, effect: Effect, evidence: str, failure: Fail, *, may_ask: bool = True
+    ) -> list[Verdict]:
+        asks = self._asks and may_ask and point not in ("before_commit", "after_interruption")
+        action = "watched" if self.watched else "put back" if failure.revert else "asked" if asks else "blocked"
         model, step, call_id = run.setup.model.name, run.top.summary.steps, effect.call.id if effect.call else None
         event = GuardFired(
             rule=self.guard.id, evidence=evidence, action=action, model=model, step=step, call_id=call_id
         )
-        run.top.record(event)
-        return [] if self.watched else [failure]
+        # A question that has waited is asked again when the run resumes, which is no new firing.
+        if not (
+            asks
+            and (self.guard.id, step, call_id) in [(it.rule, it.step, it.call_id) for it in run.top.events(GuardFired)]
+        ):
+            run.top.record(event)
+        if not asks:
+            return [] if self.watched else [failure]
+        permit = f"{RULE}{self.guard.id}"
+        if point == "before_tool":
+            return [Ask(self._reason(evidence), (permit,))]
+        if point != "before_stop":
+            return [replace(failure, revert=True, paths=None, wanted=permit)]
+        answer = await ask(
+            run, Call("stop", "Stopping", {}), "approval", self._reason(evidence), call_key=f"{run.id}~{step}"
+        )
+        return [] if answer.approved else [Fail(f"{failure.text}\n{answer.text or _DECLINED}")]

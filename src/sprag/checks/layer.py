@@ -10,14 +10,15 @@ from itertools import takewhile
 from typing import Any, Self
 
 from sprag.checks.aftermath import Aftermath
-from sprag.checks.check import Ask, Check, Comment, Fail, Halt, Permit, Point, Rewrite, Verdict
+from sprag.checks.check import RULE, Ask, Check, Comment, Fail, Halt, Permit, Point, Rewrite, Verdict
 from sprag.checks.foresight import foreseen, reader
 from sprag.checks.people import DENIED, ask, with_answer, with_permits
 from sprag.core.effects import Change, Effect, FileEffect, merged, of_command, of_edit
-from sprag.core.events import FilesChanged, RunEnded
+from sprag.core.events import CallHeld, FilesChanged, RunEnded
 from sprag.core.layer import Layer, NextModel, NextRun, NextTool
 from sprag.core.messages import Call, Reply, Request, ToolResult
 from sprag.core.run import Run, Setup
+from sprag.core.steps import masked
 from sprag.errors import RunStopped, SpragError, ToolError
 from sprag.shell.line import parse
 from sprag.util.text import clip, some
@@ -116,6 +117,10 @@ class Checks(Layer):
         if _can_write(run, call) and call.id not in run.history.round.held:
             await judge_jobs(run)
         result = run.history.round.held.get(call.id) or await self._attempt(run, call, next)
+        if any(permit.startswith(RULE) for permit in result.wanted):
+            if call.id not in run.history.round.held:
+                run.record(CallHeld(call_id=call.id, result=masked(run, result)))
+            result = replace(await self._attempt(run, call, next), wanted=())
         if result.wanted and _asks(run):
             result = await with_permits(run, call, result, lambda permitted: self._attempt(run, permitted, next))
         return await _judge_edits(run, call, result) if run.effect_of(call).edit else result
@@ -145,7 +150,8 @@ class Checks(Layer):
                 return with_answer(ToolResult(DENIED, is_error=True, denied=True), answer)
         call = replace(call, approved=answer is not None, permits=(*call.permits, *_permits(run, verdicts)))
 
-        result = await _run_and_judge(run, call, effect, next, [it for it in verdicts if isinstance(it, Comment)])
+        comments = [it for it in verdicts if isinstance(it, Comment)]
+        result = await _run_and_judge(run, call, replace(effect, call=call), next, comments)
         return with_answer(result, answer) if answer else result
 
 
@@ -257,6 +263,8 @@ async def _run_and_judge(run: Run, call: Call, effect: Effect, next: NextTool, s
     if effect.paths or effect.files:
         verdicts += await judge(run, "after_edit", effect, those_that_wait=False if effect.edit else None)
     result = await _revert(Aftermath.of(run, call), verdicts, _with_verdicts(result, verdicts))
+    if all(wanted := [it.wanted for it in verdicts if isinstance(it, Fail)]):
+        result = replace(result, wanted=(*result.wanted, *wanted))
     return _with_hooks_changes(run, call, result, after=0)
 
 
@@ -421,7 +429,9 @@ async def _judge_commits(effect: Effect, done: Aftermath, unseen: GitWrites | No
         return []
     others = new_commits(repository_of(run), run.files.root, unseen.end(any_name=True)) if unseen else []
     for commits in (*done.commits, *others):
-        at_the_commit = replace(effect, paths=commits.paths, result=None, commits=commits.as_a_whole)
+        at_the_commit = replace(
+            effect, paths=commits.paths, result=None, commits=commits.as_a_whole, messages=commits.messages
+        )
         if reports := _reports(await judge(run, "before_commit", at_the_commit)):
             dropping = commits.taking_back(done.git) if commits in done.commits and commits.is_still_on_top else []
             if dropping:

@@ -1,11 +1,15 @@
-"""`sprag demo`: a hook catches a bug; then a mistake becomes a rule, and a newer model shows that it can go."""
+"""`sprag demo`: old lines become guards, a hook catches a bug, a mistake becomes a rule, and later it can go."""
 
 import asyncio
 import json
+import sys
 import tempfile
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
+from sprag.cli.audit import adopt_rules, show_audit
+from sprag.cli.demo_history import FILES, make_history
 from sprag.cli.foreground import introduce, run_in_foreground
 from sprag.cli.learn import learn_from
 from sprag.cli.terminal import say
@@ -15,6 +19,8 @@ from sprag.core.runner import checked_id
 from sprag.journal import open_journal
 from sprag.project import Options, Project, load_agent
 from sprag.ratchet.ablate import Ablator
+from sprag.ratchet.audit import audit
+from sprag.ratchet.hook import AgentHook
 from sprag.ratchet.learn import Proposal
 from sprag.ratchet.records import trial_journal
 from sprag.ratchet.trials import CostLimit, TrialRunner
@@ -79,6 +85,7 @@ _DRAFT = {
 def scratch_project(files: dict[str, str]) -> Project:
     folder = Path(tempfile.mkdtemp(prefix="sprag-demo-")).resolve()
     for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
     return Project(folder, folder)
 
@@ -124,33 +131,52 @@ def _run(project: Project, task: str, name: str | None, model: Model | None) -> 
     return run_in_foreground(agent, id, lambda listen: agent.run(task, id=id, on_event=listen)), id
 
 
+def _audit_and_adopt() -> bool:
+    """Return whether an adopted rule then holds in another agent."""
+    project, journal = scratch_project(FILES), open_journal()
+    transcripts = make_history(project.root)
+    _heading("1. A made-up project has a CLAUDE.md, and a month of sessions in Claude Code")
+    say("$ sprag audit", err=True, bold=True)
+    with redirect_stdout(sys.stderr):
+        show_audit(audit(journal, project, transcripts, lambda done, total: None))
+        _heading("2. Its lines become guards, except the one that its own commits contradict")
+        say("$ sprag adopt --yes", bold=True)
+        adopt_rules(journal, project, by_patterns=True, transcripts=transcripts, yes=True)
+    _heading("3. Claude Code tries `npm install left-pad`, and `sprag hook` answers")
+    event = {"cwd": str(project.root), "tool_name": "Bash", "tool_input": {"command": "npm install left-pad"}}
+    refusals = AgentHook(event).answer().refusals
+    say("\n".join(refusals), err=True, fg="red")
+    return bool(refusals)
+
+
 def play(name: str | None) -> int:
-    """Play the  With a real model, only the first part: nobody can say which mistake it would make."""
+    """Play the story. With a real model, only the hook's part: nobody can say which mistake it would make."""
     if name:
         return _run(scratch_project(FIZZBUZZ), TASK, name, None)[0]
     say(_SCRIPTED, err=True, bold=True)
-    _heading("1. A hook catches a bug")
+    holds = _audit_and_adopt()
+    _heading("4. A hook catches a bug")
     codes = [_run(scratch_project(FIZZBUZZ), TASK, None, fixing_model())[0]]
 
-    _heading("2. The agent makes a mistake that no test catches")
+    _heading("5. The agent makes a mistake that no test catches")
     project, journal = scratch_project(ROUTING), open_journal()
     code, id = _run(project, ROUTING_TASK, None, _importing())
     run = journal.summary(id)
     assert run
 
-    _heading("3. The mistake becomes a rule, a guard and a case")
+    _heading("6. The mistake becomes a rule, a guard and a case")
     say(f'$ sprag learn last "{COMPLAINT}"', err=True, bold=True)
     drafter = ScriptedModel(json.dumps(_DRAFT), name="scripted-old")
     learn_from(journal, run, Proposal("", incident=COMPLAINT), drafted=True, model=drafter, project=project, yes=True)
 
-    _heading("4. It slips again, through the shell this time, and the change doesn't stay")
+    _heading("7. It slips again, through the shell this time, and the change doesn't stay")
     codes += [code, _run(project, SECOND_TASK, None, slipping_model())[0]]
 
-    _heading("5. Months later, a newer model shows that the rule can go")
+    _heading("8. Months later, a newer model shows that the rule can go")
     say("$ sprag ablate --model scripted-new", err=True, bold=True)
     project = replace(project)
     ablator = Ablator(project, journal, TrialRunner(trial_journal(), CostLimit(1)), connect=lambda *_: _importing())
     found = asyncio.run(ablator.ablate(project.rules[0], _importing("routes_v2", "scripted-new")))
     show_ablation(found)
     say(f"\nThe scratch project is in {project.root}.", err=True, dim=True)
-    return max(*codes, found.verdict != "obsolete")
+    return max(*codes, found.verdict != "obsolete", not holds)

@@ -34,6 +34,10 @@ def find_run(journal: Journal, name: str) -> Summary:
     if name == "last":
         found = journal.runs(project=str(Project.find().root), limit=1) or journal.runs(limit=1)
     else:
+        if name.startswith(("claude-", "codex-", "gemini-")):
+            from sprag.ratchet.importer import import_named
+
+            import_named(journal, Project.find().root, name)
         found = [run] if (run := journal.summary(name)) else journal.runs(prefix=name, limit=5) if name else []
     if not found:
         raise UsageError("There are no runs yet." if name == "last" else f"No run is named {name!r}. See `sprag runs`.")

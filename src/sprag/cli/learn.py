@@ -19,9 +19,10 @@ from sprag.project.loading import connect
 from sprag.ratchet.ablate import STEPS, TRIES_TO_REPRODUCE, Ablator
 from sprag.ratchet.backtest import Backtest, RecordedRun
 from sprag.ratchet.cases import load_cases
+from sprag.ratchet.instructions import file_for_lines
 from sprag.ratchet.learn import Learner, Lesson, Proposal
 from sprag.ratchet.records import trial_journal
-from sprag.ratchet.rules import file_for_lines, find_rule
+from sprag.ratchet.rules import find_rule
 from sprag.ratchet.trials import CostLimit, TrialRunner
 from sprag.util.text import counted, some
 
@@ -77,7 +78,8 @@ def _show(lesson: Lesson, project: Project, *, err: bool) -> None:
     if lesson.mistake:
         tell(f"The mistake is at step {lesson.mistake.step}: {one_line(describe(lesson.mistake.call), 100)}")
     if lesson.line:
-        tell(f"\n{file_for_lines(project).name} gets:", bold=True)
+        marked = lesson.existing and f"{lesson.existing.place} says it already, and gets only the marker:"
+        tell(f"\n{marked or f'{file_for_lines(project).name} gets:'}", bold=True)
         tell(f"+ {lesson.line}", fg="green")
         tell(f"\n.sprag/rules/{lesson.id}.toml:", bold=True)
         tell(textwrap.indent(lesson.rule_file.strip(), "  "))

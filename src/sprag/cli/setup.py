@@ -3,6 +3,7 @@
 import json
 import sys
 import textwrap
+from dataclasses import replace
 from itertools import chain
 
 import click
@@ -15,22 +16,29 @@ _MARKS = {"ok": ("✓", "green"), "warning": ("!", "yellow"), "problem": ("✗",
 
 @click.command()
 @options.workspace
-@click.option(
-    "--claude-code", is_flag=True, help="Also register `sprag hook`, so that the guards apply in Claude Code."
-)
+@click.option("--claude-code", is_flag=True, help="Also make the guards apply in Claude Code.")
+@click.option("--codex", is_flag=True, help="Also in Codex.")
+@click.option("--gemini", is_flag=True, help="Also in Gemini CLI.")
+@click.option("--git", is_flag=True, help="Also to every commit in this clone.")
 @click.option("--yes", is_flag=True, help="Add the hooks that now work to an existing sprag.toml, without asking.")
 @options.as_json
-def init(workspace: str | None, claude_code: bool, yes: bool, as_json: bool) -> None:
+def init(workspace: str | None, git: bool, yes: bool, as_json: bool, **chosen: bool) -> None:
     """Write AGENTS.md and sprag.toml, with the checks that work today. It overwrites nothing."""
     from sprag.project.scaffold import initialise
-    from sprag.ratchet.claude_code import register
+    from sprag.ratchet import agents
+    from sprag.ratchet.registration import register, register_with_git
 
     project = options.find_project(workspace)
 
     def agrees(question: str) -> bool:
         return yes or (can_prompt() and not as_json and click.confirm(question, err=True))
 
-    reports = chain([register(project.root)] if claude_code else [], initialise(project, agrees))
+    others = [register(agents.named(name), project.root) for name in agents.NAMES if chosen[name.replace("-", "_")]]
+    others += [register_with_git(project.root)] if git else []
+    # Registering is for the whole project, from whichever folder.
+    reports = chain(
+        *others, initialise(replace(project, workspace=project.root) if others and not workspace else project, agrees)
+    )
     if as_json:
         print_json({"reports": list(reports)})
     for report in reports:

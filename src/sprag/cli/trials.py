@@ -10,6 +10,8 @@ from sprag.cli.terminal import print_json, say
 from sprag.util.text import counted
 
 if TYPE_CHECKING:
+    from sprag.core.messages import Model
+    from sprag.project import Project
     from sprag.ratchet.ablate import Ablation
     from sprag.ratchet.trials import CostLimit
 
@@ -20,6 +22,9 @@ _max_cost = click.option(
     type=click.FloatRange(0, min_open=True),
     help="Dollars for all trials together. Default: the project's limit.",
 )
+_agent = click.option(
+    "--agent", type=click.Choice(["claude-code", "codex"]), help="Run the trials in that program, on its account."
+)
 _jobs = click.option("--jobs", type=click.IntRange(1, 64), help="Trials at once. Default: 4, or 1 under Ollama.")
 
 
@@ -27,8 +32,29 @@ def _progress(text: str) -> None:
     say(text, err=True, dim=True)
 
 
-def _announce(estimates: list[float | None], trials: str, limit: "CostLimit") -> None:
-    if None in estimates:
+def _model(project: "Project", name: str | None, agent: str | None) -> "Model":
+    from sprag.ratchet.agent_trials import Program
+    from sprag.ratchet.trials import trial_model
+
+    if agent is None:
+        return trial_model(project, name)
+    program = Program.find(agent, name)
+    say(program.payer, err=True, bold=True)
+    return program
+
+
+def _limit(project: "Project", given: float | None, used: list["Model"], agent: str | None) -> "CostLimit":
+    from sprag.ratchet.trials import CostLimit
+
+    if agent == "codex" and given:
+        raise click.UsageError("Codex reports no cost, so --max-cost can't hold. Bound it with --trials instead.")
+    return CostLimit.of(project, given, used)
+
+
+def _announce(estimates: list[float | None], trials: str, limit: "CostLimit", agent: str | None) -> None:
+    if agent == "claude-code":
+        say(f"{trials}. They stop at ${limit.dollars:g}, by Claude Code's own count.", err=True)
+    elif None in estimates:
         say(f"{trials}. The estimated cost is unknown, as is the price, so no cost limit applies.", err=True)
     else:
         total = sum(filter(None, estimates))
@@ -48,12 +74,20 @@ def _finish(limit: "CostLimit") -> None:
 @click.option("--trials", type=_count, default=29, show_default=True, help="Valid trials in each arm.")
 @click.option("--steps", type=_count, default=8, show_default=True, help="Steps in a forked trial.")
 @click.option("--from-start", is_flag=True, help="Run whole cases, not forks.")
+@click.option("--full", is_flag=True, help="Run every trial, even if the verdict is certain or committed.")
 @click.option("--resume", is_flag=True, help="Count the trials of the last call with the same set-up.")
+@_agent
 @_max_cost
 @_jobs
 @options.as_json
 def ablate(
-    ids: tuple[str, ...], model: str | None, max_cost: float | None, jobs: int | None, as_json: bool, **how: Any
+    ids: tuple[str, ...],
+    model: str | None,
+    agent: str | None,
+    max_cost: float | None,
+    jobs: int | None,
+    as_json: bool,
+    **how: Any,
 ) -> None:
     """Measure whether a model still needs each rule: needed, line-suffices, obsolete or inconclusive."""
     import asyncio
@@ -62,25 +96,27 @@ def ablate(
     from sprag.ratchet.ablate import Ablator
     from sprag.ratchet.records import trial_journal
     from sprag.ratchet.rules import find_rule
-    from sprag.ratchet.trials import CostLimit, TrialRunner, trial_model
+    from sprag.ratchet.trials import TrialRunner
 
     project = options.find_project()
     if not (rules := [find_rule(project, id) for id in ids] or project.rules):
-        raise UsageError("There are no rules to ablate. `sprag learn` makes one.")
-    live = trial_model(project, model)
-    limit = CostLimit.of(project, max_cost, [live])
+        raise UsageError("There are no rules to ablate. `sprag adopt` and `sprag learn` make them.")
+    live = _model(project, model, agent)
+    limit = _limit(project, max_cost, [live], agent)
     jobs = jobs or (1 if live.name.startswith("ollama:") else 4)
     ablator = Ablator(
         project, options.the_journal(), TrialRunner(trial_journal(), limit), jobs=jobs, show=_progress, **how
     )
-    length = "each a whole run" if ablator.from_start else f"of at most {ablator.steps} steps"
+    length = "each a whole run" if ablator.from_start or agent else f"of at most {ablator.steps} steps"
     estimates = [ablator.estimate(rule, live) for rule in rules]
-    _announce(estimates, f"{2 * ablator.trials * len(rules)} trials {length} on {live.name}", limit)
+    _announce(estimates, f"Up to {2 * ablator.trials * len(rules)} trials {length} on {live.name}", limit, agent)
     found = []
     for rule in rules:
         found.append(asyncio.run(ablator.ablate(rule, live)))
         if not as_json:
             show_ablation(found[-1])
+    if any(each.verdict != "inconclusive" and each.with_line.trials for each in found):
+        say("The verdicts are in .sprag/verdicts. Commit them, and nobody pays for them again.", err=True)
     if as_json:
         print_json({"model": live.name, "cost": limit.cost, "rules": [each.as_json() for each in found]})
     _finish(limit)
@@ -102,6 +138,7 @@ def show_ablation(found: "Ablation", *, err: bool = False) -> None:
 @click.option("--without", multiple=True, metavar="NAME", help="Compare with this layer, hook or rule left out.")
 @click.option("--trials", type=_count, default=5, show_default=True, help="For each case.")
 @click.option("--max-steps", type=_count, help="For each trial. Default: the project's limit.")
+@_agent
 @_max_cost
 @_jobs
 @options.as_json
@@ -111,6 +148,7 @@ def eval_(
     without: tuple[str, ...],
     trials: int,
     max_steps: int | None,
+    agent: str | None,
     max_cost: float | None,
     jobs: int | None,
     as_json: bool,
@@ -125,7 +163,8 @@ def eval_(
     from sprag.ratchet.cases import load_cases
     from sprag.ratchet.evaluate import Evaluator, compared
     from sprag.ratchet.records import trial_journal
-    from sprag.ratchet.trials import Arm, CostLimit, TrialRunner, estimate, trial_model
+    from sprag.ratchet.rules import find_rule
+    from sprag.ratchet.trials import Arm, TrialRunner, estimate
 
     project = options.find_project()
     cases = [
@@ -135,13 +174,16 @@ def eval_(
         raise UsageError("No case matches." if ids else "There are no cases. `sprag learn` cuts one from a run.")
     if len(names) + bool(without) > 2 or "sandbox" in without:
         raise UsageError("Compare two set-ups: a second --model, or --without. Trials always run in the sandbox.")
-    arms = [Arm(trial_model(project, name), steps=max_steps) for name in names or [None]]
-    if without:
+    arms = [Arm(_model(project, name, agent), steps=max_steps) for name in names or [None]]
+    if without and agent:
+        without = tuple(find_rule(project, id).id for id in without)
+    elif without:
         load_agent(project, Options(without=without), model=arms[0].model)
+    if without:
         arms.append(Arm(arms[0].model, without, steps=max_steps))
-    limit, count = CostLimit.of(project, max_cost, [arm.model for arm in arms]), trials * len(cases)
+    limit, count = _limit(project, max_cost, [arm.model for arm in arms], agent), trials * len(cases)
     steps = min(max_steps or WHOLE_RUN_STEPS, WHOLE_RUN_STEPS)
-    _announce([estimate(arm.model, count, steps) for arm in arms], f"{count * len(arms)} trials", limit)
+    _announce([estimate(arm.model, count, steps) for arm in arms], f"{count * len(arms)} trials", limit, agent)
     jobs = jobs or (1 if any(arm.model.name.startswith("ollama:") for arm in arms) else 4)
     evaluator = Evaluator(project, TrialRunner(trial_journal(), limit), trials, jobs, _progress)
     reports = [asyncio.run(evaluator.evaluate(cases, arm)) for arm in arms]

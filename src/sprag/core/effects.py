@@ -40,7 +40,7 @@ class Effect:
 
     `paths` are all that the call names or changed. `files` has the texts of those that some check reads.
     At a stop there is no call, but the model's `answer`, and a count of the `refusals` so far.
-    At a commit, `commits` says where the branch was before them, and where it is now.
+    At a commit, `commits` says where the branch was before them and where it is now, and `messages` are theirs.
     """
 
     tool: str = ""
@@ -55,6 +55,7 @@ class Effect:
     result: "ToolResult | None" = None
     seconds: float = 0.0
     commits: "GitChange | None" = None
+    messages: Sequence[str] = ()
     answer: str | None = None
     refusals: int = 0
 

@@ -187,7 +187,7 @@ class FilesChanged(Event):
 
 
 class GuardFired(Event):
-    """A guard saw its mistake. `action` is "blocked", "put back", or "watched" if the guard only watches."""
+    """A guard saw its mistake. `action` is "blocked", "put back", "asked", or "watched" if the guard only watches."""
 
     type: Literal["guard_fired"] = "guard_fired"
     rule: str

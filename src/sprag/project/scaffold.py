@@ -58,7 +58,7 @@ def initialise(project: Project, agrees: Callable[[str], bool] = lambda question
     else:
         yield f"Kept {existing}.{' To add those hooks, run: sprag init --yes' if new else ''}"
 
-    if instructions := project.file("AGENTS.md") or project.file("CLAUDE.md"):
+    if instructions := project.file("AGENTS.md") or project.file("CLAUDE.md") or project.file("GEMINI.md"):
         yield f"Kept {instructions}."
     else:
         tests = [hook.run for hook in (*hooks, *new) if hook.name == "tests"]

@@ -11,9 +11,12 @@ from sprag.core.protocols import Journal
 from sprag.errors import SpragError
 from sprag.project import Project
 from sprag.project.settings import Rule
+from sprag.ratchet.agent_trials import Program
 from sprag.ratchet.cases import Case, Conversation, Reproduction, file_of, load_cases
+from sprag.ratchet.instructions import instruction_files, rule_lines
 from sprag.ratchet.records import recall, remember
-from sprag.ratchet.rules import firings, instruction_files
+from sprag.ratchet.rules import firings
+from sprag.ratchet.shared_verdicts import committed_verdict, store_verdict
 from sprag.ratchet.trial_copy import CommitGone, HiddenRules, trial_copy
 from sprag.ratchet.trials import Arm, Trial, TrialRunner, estimate, trial_model
 from sprag.ratchet.verdicts import TRIALS, Result, Tally, Verdict, decide, fill
@@ -38,16 +41,24 @@ class Ablation:
     reproduced: bool = False
     steps: int | None = None
     proposal: str | None = None
+    made_up: bool = False
 
     def as_json(self) -> dict[str, Any]:
         tallies = {"with_line": self.with_line, "without_line": self.without_line}
         arms = {name: asdict(tally) | {"upper_bound": round(tally.bound, 4)} for name, tally in tallies.items()}
-        return asdict(self) | arms | {"scope": f"This speaks for the case {self.case or self.rule} alone."}
+        return (
+            asdict(self)
+            | arms
+            | {"scope": f"This speaks for the {'made-up ' * self.made_up}case {self.case or self.rule} alone."}
+        )
 
 
 @dataclass
 class Ablator:
-    """Runs a rule's trials. `journal` holds the real runs. `connect` gives the model for a name."""
+    """Runs a rule's trials. `journal` holds the real runs. `connect` gives the model for a name.
+
+    The trials stop as soon as the verdict is certain, and a committed one is used again, unless `full`.
+    """
 
     project: Project
     journal: Journal
@@ -56,37 +67,69 @@ class Ablator:
     steps: int = STEPS
     from_start: bool = False
     resume: bool = False
+    full: bool = False
     jobs: int = 4
     show: Callable[[str], None] = lambda text: None
     connect: Callable[[Project, str], Model] = trial_model
 
     def estimate(self, rule: Rule, model: Model) -> float | None:
         case = load_cases(self.project).get(rule.table.case)
-        if case is None or self._obstacle(rule, case):
+        if case is None or self._obstacle(rule, case, model) or self._committed(rule, case, model):
             return 0.0
-        conversation = None if self.from_start else case.part(Conversation)
-        steps = WHOLE_RUN_STEPS if self.from_start else self.steps
+        conversation = case.part(Conversation) if self._forks(case, model) else None
+        steps = self.steps if conversation else WHOLE_RUN_STEPS
         return estimate(model, 2 * self.trials, steps, conversation.messages if conversation else ())
 
-    def _obstacle(self, rule: Rule, case: Case | None) -> str | None:
+    def _forks(self, case: Case, model: Model) -> bool:
+        """Another agent can't take over a conversation, and a made-up case has none."""
+        return not (self.from_start or case.table.made_up or isinstance(model, Program))
+
+    def _setup(self, rule: Rule, case: Case, model: Model) -> str:
+        """A hash of what a verdict rests on, which is the same in every clone."""
+        lines = [line.advice for line in rule_lines(self.project) if rule.id in line.rules]
+        steps = self.steps if self._forks(case, model) else None
+        return short_hash(
+            repr([rule.guard and rule.guard.fingerprint, lines, case.table.model_dump(exclude_defaults=True), steps])
+        )
+
+    def _committed(self, rule: Rule, case: Case, model: Model) -> dict[str, Any] | None:
+        return (
+            None if self.full else committed_verdict(self.project, rule.id, model.name, self._setup(rule, case, model))
+        )
+
+    def _obstacle(self, rule: Rule, case: Case | None, model: Model) -> str | None:
         if rule.guard is None:
             return (
                 "The rule has no guard to recognise the mistake. Give its case a check, and use `sprag eval --without`."
             )
         if case is None:
             return "The rule has no case to rerun."
-        if not self.from_start and case.part(Conversation) is None:
+        if self._forks(case, model) and case.part(Conversation) is None:
             return "The case has no conversation to fork. Use --from-start."
         return None
 
     async def ablate(self, rule: Rule, model: Model) -> Ablation:
         case = load_cases(self.project).get(rule.table.case)
-        found = Ablation(rule.id, model.name, rule.table.case, steps=None if self.from_start else self.steps)
-        if (obstacle := self._obstacle(rule, case)) or case is None:
+        found = Ablation(rule.id, model.name, rule.table.case)
+        if (obstacle := self._obstacle(rule, case, model)) or case is None:
             return replace(found, reason=str(obstacle))
+        found.steps, found.made_up = self.steps if self._forks(case, model) else None, case.table.made_up
+        real = sum(
+            firing.model in (model.name, model.name.partition(":")[0])
+            for firing in firings(self.journal, self.project)[rule.id]
+        )
+        if (known := self._committed(rule, case, model)) and not (real and known["verdict"] == "obsolete"):
+            reason = f"Committed on {known['time'][:10]}, so no trial was run; --full runs them. {known['reason']}"
+            return self._with_proposal(rule, replace(found, verdict=known["verdict"], reason=reason))
+        # One mistake with the line makes it needed. After none, one mistake without it shows that the line suffices.
         try:
-            await self._sample(rule, case, model, found.without_line, self.trials, with_line=False)
-            await self._sample(rule, case, model, found.with_line, self.trials, with_line=True)
+            await self._sample(
+                rule, case, model, found.with_line, self.trials, with_line=True, until_seen=not self.full
+            )
+            if self.full or not found.with_line.mistakes:
+                await self._sample(
+                    rule, case, model, found.without_line, self.trials, with_line=False, until_seen=not self.full
+                )
         except CommitGone as error:
             return replace(found, reason=str(error))
         if found.with_line.mistakes or found.without_line.mistakes:
@@ -95,15 +138,19 @@ class Ablator:
         if found.with_line.clear and found.without_line.clear and not self.is_reproduced(rule, case):
             why_not = await self.reproduce(rule, case, unless=model)
         found.reproduced = self.is_reproduced(rule, case)
-        real = sum(firing.model == model.name for firing in firings(self.journal, self.project)[rule.id])
         found.verdict, reason = decide(
             found.with_line, found.without_line, reproduced=found.reproduced, real_firings=real
         )
         spent = "The cost limit was reached; --resume goes on from here." if self.runner.limit.reached else ""
         found.reason = " ".join(filter(None, [reason, why_not, spent]))
+        remember(self.project.root, "verdicts", self._with_proposal(rule, found).as_json())
+        if found.verdict != "inconclusive":
+            store_verdict(self.project, found.as_json(), self._setup(rule, case, model))
+        return found
+
+    def _with_proposal(self, rule: Rule, found: Ablation) -> Ablation:
         if found.verdict == "obsolete" and not rule.table.keep:
             found.proposal = f"sprag rules retire {rule.id}" + (" --guard" if rule.table.retired else "")
-        remember(self.project.root, "verdicts", found.as_json())
         return found
 
     def is_reproduced(self, rule: Rule, case: Case) -> bool:
@@ -146,12 +193,13 @@ class Ablator:
         assert rule.guard
         hidden = HiddenRules() if with_line else HiddenRules.of(self.project, [rule.id])
         hidden = replace(hidden, texts=[*hidden.texts, *([] if with_line else filter(None, [rule.guard.message]))])
-        arm = Arm(model, hidden.ids, [rule.guard], hidden, None if self.from_start else self.steps)
+        forks = self._forks(case, model)
+        arm = Arm(model, hidden.ids, [rule.guard], hidden, self.steps if forks else None)
         entry = self._earlier(rule, case, arm, tally)
         label = f"{rule.id} on {model.name}, {'with' if with_line else 'without'} the line"
 
         async def sample() -> Result:
-            trial = await self.runner.run(case, template, arm, fork=not self.from_start, until=rule.id)
+            trial = await self.runner.run(case, template, arm, fork=forks, until=rule.id)
             result = _result(trial, rule)
             if not self.runner.limit.reached or result != "void":
                 remember(self.project.root, "trials", entry | {"trial": trial.id, "result": result})
@@ -162,8 +210,11 @@ class Ablator:
         def stop() -> bool:
             return self.runner.limit.reached or (until_seen and tally.mistakes > 0)
 
-        with trial_copy(case, self.project, at_the_mistake=not self.from_start, hidden=hidden) as template:
-            await fill(tally, wanted, sample, stop, 1 if until_seen else self.jobs)
+        with trial_copy(case, self.project, at_the_mistake=forks, hidden=hidden) as template:
+            # Where the mistake is common, the first trial settles it, so that one runs alone.
+            if until_seen:
+                await fill(tally, min(wanted, 1), sample, stop, 1)
+            await fill(tally, wanted, sample, stop, self.jobs)
 
     def _earlier(self, rule: Rule, case: Case, arm: Arm, tally: Tally) -> dict[str, Any]:
         """On `resume`, count the valid trials of the last series with this set-up. Return this series' label."""

@@ -1,6 +1,7 @@
 """The calls of stored runs, each with what it did to files, and where guards would have fired on them."""
 
 import bisect
+import heapq
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,20 +9,22 @@ from datetime import datetime
 from pathlib import Path
 
 from sprag.checks.foresight import foreseen, rebased
-from sprag.checks.guard import Guard
+from sprag.checks.guard import STOP, Guard
 from sprag.core.effects import Change, Effect, own_work
-from sprag.core.events import CheckpointTaken, FilesChanged, ModelCalled, Overwrote, Replied, RunStarted
+from sprag.core.events import CallFinished, CheckpointTaken, FilesChanged, ModelCalled, Overwrote, Replied, RunStarted
 from sprag.core.history import Summary
 from sprag.core.messages import Call
 from sprag.core.protocols import Journal
 from sprag.errors import RunFailed
 from sprag.project import Project
+from sprag.ratchet.replay import Replay
 from sprag.tools.effects import effect_of
 from sprag.util.text import Secrets, batched
 from sprag.workspace.diffs import texts_of
 from sprag.workspace.stored_tree import StoredTree, blobs_of
 
 _CALLS_AT_ONCE = 200
+_A_STOP = Call("", "stop", {})
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class RecordedRun:
     summary: Summary
     base: Path
     calls: list[RecordedCall] = field(default_factory=list)
+    stops: list[RecordedCall] = field(default_factory=list)
     checkpoints: list[CheckpointTaken | FilesChanged] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -75,6 +79,8 @@ class RecordedRun:
         for child in filter(None, children):
             replies += [(bisect.bisect(steps, event.time), event) for event in self.journal.read(child, only=[Replied])]
         for step, event in sorted(replies, key=lambda reply: reply[0]):
+            if not event.reply.calls and event.run == self.summary.id:
+                self.stops.append(RecordedCall(event.run, event.seq, step, event.time, _A_STOP, ()))
             for number, call in enumerate(event.reply.calls, start=1):
                 changes = changed.get((f"{event.run}~{event.seq}.{number}", call.name))
                 self.calls.append(
@@ -109,12 +115,28 @@ class RecordedRun:
                     effect = replace(made.effect, files=[next(files) for _ in own], paths=[it.path for it in own])
                 yield made, rebased(effect, self.prefix)
 
+    def moments(self, guards: Sequence[Guard], *, with_results: bool = False) -> Iterator[tuple[RecordedCall, Effect]]:
+        """The calls and the stops in their order. Calls have their results if a guard about order needs them."""
+        is_about_order = any(guard.looks_at == "trail" for guard in guards)
+        runs = dict.fromkeys(made.run for made in self.calls if with_results or is_about_order)
+        finished = (event for run in runs for event in self.journal.read(run, only=[CallFinished]))
+        results = {
+            (it.run, it.call_id): replace(it.result, content=it.result.text[:4000] if it.result.is_error else " ")
+            for it in finished
+        }
+        calls = (
+            (made, replace(effect, result=results.get((made.run, made.call.id))))
+            for made, effect in self.effects(guards)
+        )
+        stops = [(made, STOP) for made in self.stops if is_about_order]
+        return heapq.merge(calls, stops, key=lambda moment: moment[0].step)
+
     def path(self, name: str) -> str:
         return name if self.prefix == "." else os.path.normpath(f"{self.prefix}/{name}")
 
     def _foreseen(self, made: RecordedCall, guards: Sequence[Guard] | None) -> Effect:
         effect = made.effect
-        if guards is not None and all(guard.looks_at == "command" for guard in guards):
+        if guards is not None and not any(guard.reads_files for guard in guards):
             return effect
         replaced_whole = made.overwrote and effect.edit and effect.edit.old is None
         return foreseen(effect, self.workspace, (lambda _: made.overwrote) if replaced_whole else None)
@@ -152,9 +174,11 @@ def backtest(journal: Journal, project: Project, guards: Sequence[Guard]) -> Bac
     for summary in reversed(project_runs(journal, project)):
         record = RecordedRun(journal, summary, project.base)
         found.runs, found.calls = found.runs + 1, found.calls + len(record.calls)
-        for made, effect in record.effects(guards):
-            judged = [guard for guard in guards if guard.id not in found.skipped]
-            fired = {guard.id: hits for guard in judged if (hits := guard.hits(effect))}
+        replay = Replay(guards, lenient=True)
+        for made, effect in record.moments(guards):
+            replay.guards = [guard for guard in guards if guard.id not in found.skipped]
+            fired = {id: hits for id, hits in replay.judge(effect).items() if hits}
+            replay.note(effect, exact=made.changes is not None)
             for id in [id for id, hits in fired.items() if hits[0].broke]:
                 found.skipped[id] = fired.pop(id)[0].evidence
             if fired:

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, Field, StringConstraints, ValidationError
 
+from sprag.checks.guard import STOP
+from sprag.checks.trail import Trail
 from sprag.core.effects import Effect, FileEffect
 from sprag.core.messages import Message
 from sprag.errors import UsageError
@@ -34,6 +36,7 @@ class CaseTable(Table):
     model: str = ""
     step: int | None = None
     lacks: list[str] = Field(default=[])
+    made_up: bool = False
 
 
 class Conversation(BaseModel):
@@ -42,19 +45,30 @@ class Conversation(BaseModel):
 
 
 class StoredEffect(BaseModel):
+    """With no `tool`, it is a stop."""
+
     tool: str
     input: dict[str, Any]
     files: list[FileEffect]
 
     def whole(self) -> Effect:
-        return replace(effect_of(self.tool, self.input), files=self.files, paths=[file.path for file in self.files])
+        effect = effect_of(self.tool, self.input) if self.tool else STOP
+        return replace(effect, files=self.files, paths=[file.path for file in self.files])
 
 
 class Incident(BaseModel):
-    """The mistake itself, so that `sprag check` needs neither the run nor the commit."""
+    """The mistake itself, so that `sprag check` needs neither the run nor the commit.
+
+    For a guard about order, `changed` has its files that had changed by then.
+    """
 
     version: Version = 1
     effect: StoredEffect
+    changed: list[str] = Field(default=[])
+
+    @property
+    def trail(self) -> Trail:
+        return Trail(changed=dict.fromkeys(self.changed, 1))
 
 
 class Reproduction(BaseModel):

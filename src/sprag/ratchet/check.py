@@ -1,6 +1,8 @@
 """Proving guards on incidents and examples, for `sprag learn` and `sprag check`. No model is called."""
 
 import os
+import re
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,16 +11,17 @@ from typing import Literal
 from xml.etree import ElementTree
 
 from sprag.checks.foresight import foreseen, rebased
-from sprag.checks.guard import Guard, Hit
+from sprag.checks.guard import STOP, Guard, Hit, listed
+from sprag.checks.trail import Trail, passed_in
 from sprag.core.effects import Effect
 from sprag.errors import SpragError
 from sprag.project import Project
 from sprag.project.offline_hooks import run_guard
 from sprag.project.settings import Example, Rule
 from sprag.ratchet.cases import Case, Incident, load_cases
-from sprag.ratchet.rules import instruction_files, rule_lines
+from sprag.ratchet.instructions import instruction_files, rule_lines
 from sprag.ratchet.trial_copy import gone, trial_copy
-from sprag.tools.effects import SHELL, WRITE, effect_of
+from sprag.tools.effects import EDIT, SHELL, WRITE, effect_of
 from sprag.util.git import Repository
 from sprag.util.paths import read_text
 from sprag.util.text import some
@@ -56,8 +59,10 @@ def _check_rule(project: Project, rule: Rule, cases: dict[str, Case]) -> Iterato
 
     if incident := case and case.part(Incident):
         unblocked = ["The guard no longer blocks the incident." if rule.guard else "The rule has lost its guard."]
-        effect = incident.effect.whole()
-        yield attempt("incident", lambda: [] if rule.guard and fires(rule.guard, effect, project, case) else unblocked)
+        effect, trail = incident.effect.whole(), incident.trail
+        yield attempt(
+            "incident", lambda: [] if rule.guard and fires(rule.guard, effect, project, case, trail) else unblocked
+        )
     elif rule.table.case and not case:
         # A rule that was written by hand may name a case that nobody has cut, and still prove itself by its examples.
         proved = not rule.guard or any(example.expect == "block" for example in rule.table.examples)
@@ -79,20 +84,15 @@ def _check_instructions(project: Project) -> Iterator[Finding]:
                 name, "length", "warning", f"It has {count} lines, over {MOST_LINES}. Every turn pays for them."
             )
         for line in own:
-            if line.rule and line.rule not in rules:
+            for id in (id for id in line.rules if id not in rules):
                 yield Finding(
-                    name,
-                    "marker",
-                    "warning",
-                    f"Line {line.lines[0] + 1} is marked {line.rule}, but there is no such rule.",
+                    name, "marker", "warning", f"Line {line.number} is marked {id}, but there is no such rule."
                 )
-        backed = {id for id, rule in rules.items() if rule.table.incident or rule.table.case}
-        if bare := [str(line.lines[0] + 1) for line in own if line.rule not in backed and line.rule in (None, *rules)]:
-            yield Finding(
-                name, "no incident", "warning", f"These rule lines have no incident behind them: {some(bare)}."
-            )
+        if bare := [str(line.number) for line in own if line.is_directive and not line.rules]:
+            detail = f"These lines give an order that no rule backs: {some(bare)}. `sprag adopt` drafts guards."
+            yield Finding(name, "no rule", "warning", detail)
     for rule in rules.values():
-        if not rule.table.retired and rule.id not in (line.rule for line in found):
+        if not rule.table.retired and not any(rule.id in line.rules for line in found):
             yield Finding(rule.id, "line", "warning", "It has no line in AGENTS.md, so the agent isn't told.")
 
 
@@ -113,16 +113,48 @@ _NOWHERE = Path("/nonexistent/project")
 
 
 def example(guard: Guard, expect: str, text: str, path: str) -> Example:
-    """Make an example from a line of code, a command or a path, whichever the guard looks at."""
-    if guard.looks_at == "command":
-        return Example.model_validate({"expect": expect, "tool": SHELL, "input": {"command": text}})
-    path, text = (text, "") if guard.looks_at == "paths" else (path, text.rstrip("\n") + "\n")
-    return Example.model_validate({"expect": expect, "tool": WRITE, "input": {"path": path, "content": text}})
+    """Make an example from a line of code, a command, a path, a commit's message or a list of changed files."""
+    if guard.command or guard.requires:
+        tool, input = SHELL, {"command": text}
+    elif guard.commit_message:
+        tool, input = (
+            SHELL,
+            {"command": text if text.startswith("git commit ") else f"git commit -m {shlex.quote(text)}"},
+        )
+    elif guard.changes_with:
+        tool, input = SHELL, {"command": shlex.join(["touch", *text.replace(",", " ").split()])}
+    elif guard.protects:
+        tool, input = WRITE, {"path": text, "content": ""}
+    elif guard.removes:
+        tool, input = EDIT, {"path": path, "old": text.rstrip("\n") + "\n", "new": ""}
+    else:
+        tool, input = WRITE, {"path": path, "content": text.rstrip("\n") + "\n"}
+    return Example.model_validate({"expect": expect, "tool": tool, "input": input})
 
 
-def fires(guard: Guard, effect: Effect, project: Project, case: Case | None) -> bool:
+def path_for(guard: Guard) -> str:
+    """A made-up path that the guard covers."""
+    globs = (re.sub(r"\[(.)[^]]*\]", r"\1", glob).replace("**/", "").lstrip("/") for glob in listed(guard.files))
+    names = [
+        re.sub(r"\*+", "example", glob).replace("?", "x").rstrip("/") + end
+        for glob in globs
+        for end in ("", "/example")
+    ]
+    return next(filter(guard.covers, names), "example.txt")
+
+
+def _example_fires(guard: Guard, effect: Effect, project: Project, case: Case | None) -> bool:
+    """For a guard about order, the example is all that was done: its files changed, and its command passed."""
+    if guard.requires:
+        return not guard.is_met_by(passed_in(effect, 0))
+    if guard.changes_with:
+        return fires(guard, STOP, project, case, Trail(changed=dict.fromkeys(effect.paths, 1)))
+    return fires(guard, effect, project, case)
+
+
+def fires(guard: Guard, effect: Effect, project: Project, case: Case | None, trail: Trail | None = None) -> bool:
     """Whether the guard fires. One that breaks proves nothing, so that raises."""
-    hits = _run_on_a_copy(guard, effect, project, case) if guard.run else guard.hits(effect)
+    hits = _run_on_a_copy(guard, effect, project, case) if guard.run else guard.hits(effect, trail)
     if hits and hits[0].broke:
         raise SpragError(f"The guard's command broke: {hits[0].evidence}" if guard.run else hits[0].evidence)
     return bool(hits)
@@ -143,7 +175,7 @@ def wrong_examples(guard: Guard | None, examples: Sequence[Example], project: Pr
         effect = rebased(foreseen(effect_of(given.tool, given.input), _NOWHERE), ".")
         if not (effect.command or effect.files or (guard and guard.run)):
             problems.append(f"This example does nothing that a guard could see: {given.tool} {given.input}")
-        elif (guard is not None and fires(guard, effect, project, case)) != (given.expect == "block"):
+        elif (guard is not None and _example_fires(guard, effect, project, case)) != (given.expect == "block"):
             verb = "lets through what it should block" if given.expect == "block" else "blocks what it should allow"
             problems.append(f"The guard {verb}: {given.tool} {given.input}")
     return problems

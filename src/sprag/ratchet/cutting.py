@@ -11,7 +11,8 @@ from typing import Any
 import tomlkit
 from pydantic import BaseModel
 
-from sprag.checks.guard import Guard, only_in
+from sprag.checks.guard import Guard
+from sprag.checks.patterns import only_in
 from sprag.core.effects import Effect, FileEffect
 from sprag.core.events import RunResumed
 from sprag.core.history import History
@@ -60,7 +61,14 @@ class CaseBuilder:
         pattern = re.compile("|".join(rf"(?<![\w.]){re.escape(place)}(?![\w.-])" for place in places if place != "/"))
         return _map_texts(value, lambda text: pattern.sub(lambda found: places[found[0]], self.masked(text)))
 
-    def make(self, made: RecordedCall | None, effect: Effect | None, guard: Guard | None, check: str) -> UnsavedCase:
+    def make(
+        self,
+        made: RecordedCall | None,
+        effect: Effect | None,
+        guard: Guard | None,
+        check: str,
+        changed: Sequence[str] = (),
+    ) -> UnsavedCase:
         """Build the case. With the call that `made` the mistake, it can be forked just before that."""
         journal, summary = self.record.journal, self.record.summary
         self._ignored.allow(guard)
@@ -70,7 +78,7 @@ class CaseBuilder:
         if made:
             self._add(cut, Conversation(messages=list(self._conversation(made))))
         if guard and effect:
-            self._add(cut, Incident(effect=_essentials(self._without_ignored(effect), guard)))
+            self._add(cut, Incident(effect=_essentials(self._without_ignored(effect), guard), changed=list(changed)))
         later = [e for e in journal.read(summary.id, only=[RunResumed]) if not made or e.time <= made.time]
         then = [event.message for event in later if event.message]
         said = self.shareable({"task": summary.task, "then": then})
@@ -130,9 +138,9 @@ class CaseBuilder:
 def _essentials(effect: Effect, guard: Guard) -> StoredEffect:
     """The effect with only the files that the guard covers; for a pattern, only the lines that changed."""
     files = [file for file in effect.files if guard.covers(file.path) and not is_secret(file.path)]
-    if guard.adds:
+    if guard.adds or guard.removes:
         files = [_changed_lines(file) for file in files]
-    elif guard.looks_at == "paths":
+    elif guard.looks_at in ("paths", "trail"):
         covered = [file for file in effect.files if guard.covers(file.path)]
         files = [FileEffect(file.path, file.before and "", file.after and "") for file in covered]
     input = {key: value for key, value in effect.input.items() if key in ("path", "command") or guard.run}

@@ -6,6 +6,7 @@ from typing import Any
 
 from sprag.checks.guard import Guard
 from sprag.project import Project
+from sprag.ratchet.agent_trials import Program
 from sprag.ratchet.cases import Case
 from sprag.ratchet.records import recall, remember
 from sprag.ratchet.trial_copy import CommitGone, HiddenRules, trial_copy
@@ -54,10 +55,11 @@ class Evaluator:
     async def _run_case(self, case: Case, arm: Arm, label: str) -> list[tuple[Trial, bool]]:
         own = self._guards_of(case)
         # A guard that is left out still watches, to tell whether its mistake was made.
-        watched = [guard for guard in own if guard.id in arm.without or "guards" in arm.without]
+        only_watch = "guards" in arm.without or isinstance(arm.model, Program)
+        watched = [guard for guard in own if guard.id in arm.without or only_watch]
         hidden = HiddenRules.of(self.project, [rule.id for rule in self.project.rules if rule.id in arm.without])
         arm = replace(arm, hidden=hidden, watched=watched)
-        if "guards" in arm.without:
+        if only_watch:
             every_guard = [rule.guard for rule in self.project.rules if rule.guard]
             arm = replace(arm, watched=every_guard, without=[name for name in arm.without if name != "guards"])
         trials: list[tuple[Trial, bool]] = []

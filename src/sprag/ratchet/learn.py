@@ -1,37 +1,39 @@
 """Turning a mistake into a rule, a guard and a case. Nothing is saved until the guard has been proved."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from datetime import date
 from pathlib import Path
 from typing import Any
 
-import tomlkit
-
-from sprag.agent import default_layers
-from sprag.checks.guard import Guard
+from sprag.checks.guard import KEYS, Guard
+from sprag.checks.trail import Trail
 from sprag.core.effects import Effect
 from sprag.core.messages import Model
 from sprag.errors import SpragError, UsageError
 from sprag.project import Project
-from sprag.project.settings import Example, checked_name
+from sprag.project.settings import Example
 from sprag.ratchet.backtest import Backtest, RecordedCall, RecordedRun, backtest
 from sprag.ratchet.cases import Case, Incident, cases_folder
-from sprag.ratchet.check import example, fires, wrong_examples
+from sprag.ratchet.check import example, fires, path_for, wrong_examples
 from sprag.ratchet.cutting import CaseBuilder, UnsavedCase
 from sprag.ratchet.drafting import Draft, draft
-from sprag.ratchet.rules import append_line, file_for_lines, line_for, rule_lines
-from sprag.util.paths import child
+from sprag.ratchet.instructions import Line, append_line, file_for_lines, line_at, line_for, mark, rule_lines
+from sprag.ratchet.replay import Replay
+from sprag.ratchet.rules import free_id, rule_file, save_rule
 
 _MOST_CANDIDATES = 30
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """What the user or a model proposes. With no `rule` it is only a case; with an empty `guard`, only a line."""
+    """What the user or a model proposes. With no `rule` it is only a case; with an empty `guard`, only a line.
+
+    `line` is the place, as FILE:NUMBER, of an instruction that says it already.
+    """
 
     id: str
     rule: str = ""
@@ -43,16 +45,19 @@ class Proposal:
     check: str = ""
     keep: bool = False
     include: Sequence[str] = ()
+    line: str = ""
 
     def filled_from(self, draft: Draft) -> "Proposal":
         """Fill in from a draft what the user didn't give."""
-        guard = draft.model_dump(include={"adds", "command", "protects", *(["files"] if draft.adds else [])})
+        unused = {"files"} if draft.command or draft.protects or draft.commit_message else set()
+        guard = draft.model_dump(include=set(KEYS) - unused, exclude_defaults=True)
         return replace(
             self,
             id=self.id or "-".join(draft.id.lower().split()),
             rule=self.rule or draft.rule,
             incident=self.incident or draft.incident,
             guard=self.guard or {key: value for key, value in guard.items() if value},
+            line=self.line or ("" if self.rule else draft.line),
             step=self.step or draft.step,
             block=[*self.block, *draft.block],
             allow=[*self.allow, *draft.allow],
@@ -71,6 +76,7 @@ class Lesson:
     examples: Sequence[Example]
     cut: UnsavedCase
     backtest: Backtest | None
+    existing: Line | None = None
 
 
 class Learner:
@@ -80,7 +86,13 @@ class Learner:
 
     async def drafted(self, model: Model, given: Proposal, complaint: str) -> Proposal:
         """The proposal, with the rest drafted by a model until it holds."""
-        found = await draft(model, self.record, complaint, lambda it: self._objection(given.filled_from(it)))
+        found = await draft(
+            model,
+            self.record,
+            list(rule_lines(self.project)),
+            complaint,
+            lambda it: self._objection(given.filled_from(it)),
+        )
         return given.filled_from(found)
 
     def _objection(self, proposal: Proposal) -> str | None:
@@ -92,21 +104,22 @@ class Learner:
 
     def prove(self, proposal: Proposal, *, with_backtest: bool = True) -> Lesson:
         """Raise unless the guard fires on the incident as it will be stored, and judges each example rightly."""
-        id = self._free(proposal.id)
+        lines = list(rule_lines(self.project))
+        id, existing = free_id(self.project, proposal.id, lines), self._saying_it(proposal, lines)
         builder = CaseBuilder(self.project, self.record, proposal.include)
-        advice = builder.masked(proposal.rule)
-        line = line_for(id, advice) if advice else ""
+        advice = builder.masked(proposal.rule or (existing.advice if existing else ""))
+        line = f"{existing.advice} <!-- sprag:{id} -->" if existing else line_for(id, advice) if advice else ""
         guard = (
             Guard.from_table(id, {"message": " ".join(advice.split()), **proposal.guard}) if proposal.guard else None
         )
-        made, effect = self._incident(proposal, guard)
-        cut = builder.make(made, effect, guard, proposal.check)
+        made, effect, changed = self._incident(proposal, guard)
+        cut = builder.make(made, effect, guard, proposal.check, changed)
         examples = self._examples(proposal, guard, effect) if guard and effect else []
         examples = [Example.model_validate(builder.shareable(given.model_dump())) for given in examples]
         if guard:
             with _temporary_case(cut) as case:
                 stored = case.part(Incident)
-                if not (stored and fires(guard, stored.effect.whole(), self.project, case)):
+                if not (stored and fires(guard, stored.effect.whole(), self.project, case, stored.trail)):
                     raise SpragError(
                         "The guard matches only a secret or a path of this machine, which a case can't hold."
                     )
@@ -114,60 +127,72 @@ class Learner:
                     raise SpragError("\n".join(problems))
         incident = builder.shareable(proposal.incident or _describe(made, self.record))
         past = backtest(self.record.journal, self.project, [guard]) if guard and with_backtest else None
-        rule_file = _rule_file(id, incident, proposal, guard, examples) if line else ""
-        return Lesson(id, line, rule_file, guard, made, examples, cut, past)
+        table = {"message": guard.message, **proposal.guard} if guard else {}
+        text = rule_file({"incident": incident, "case": id, "keep": proposal.keep}, table, examples) if line else ""
+        return Lesson(id, line, text, guard, made, examples, cut, past, existing)
 
-    def _free(self, name: str) -> str:
-        id = checked_name(name)
-        taken = {line.rule for line in rule_lines(self.project)} | {rule.id for rule in self.project.rules}
-        if id in taken or child(cases_folder(self.project), id):
-            raise UsageError(f"A rule or case named {id} exists already. Choose another id.")
-        names = [name for layer in default_layers() for name in layer.names()]
-        if id in ("sandbox", *names, *(hook.name for hook in self.project.settings.hooks)):
-            raise UsageError(f"{id} is the name of a layer or a hook. Choose another id.")
-        return id
+    def _saying_it(self, proposal: Proposal, lines: Sequence[Line]) -> Line | None:
+        """The line that the proposal names, or else one with the same words, which is not to be repeated."""
+        if not proposal.line:
+            words = re.findall(r"\w+", proposal.rule.lower())
+            return next((line for line in lines if words and re.findall(r"\w+", line.advice.lower()) == words), None)
+        file, _, number = proposal.line.rpartition(":")
+        if not number.isdecimal():
+            raise UsageError(f"{proposal.line!r} names no line. Write it as FILE:NUMBER, such as AGENTS.md:12.")
+        return line_at(lines, self.project, file, int(number))
 
-    def _incident(self, proposal: Proposal, guard: Guard | None) -> tuple[RecordedCall | None, Effect | None]:
+    def _incident(
+        self, proposal: Proposal, guard: Guard | None
+    ) -> tuple[RecordedCall | None, Effect | None, list[str]]:
+        """The first call or stop that the guard fires on, with the guard's files that had changed by then."""
         if proposal.step is not None and not 1 <= proposal.step <= self.record.summary.steps:
             raise UsageError(f"The run has no step {proposal.step}: it has {self.record.summary.steps}.")
-        effects = self.record.effects([guard] if guard else [])
-        candidates = [(made, effect) for made, effect in effects if proposal.step in (None, made.step)]
+        guards, tried = [guard] if guard else [], 0
+        replay = Replay(guards)
+        for made, effect in self.record.moments(guards):
+            # Whichever step the user points at, a guard that waits for the stop fires there.
+            if proposal.step in (None, made.step) or (made in self.record.stops and made.step > (proposal.step or 0)):
+                if guard is None:
+                    return (made, effect, []) if proposal.step else (None, None, [])
+                is_worth_a_run = (effect.files or guard.on != "after_edit") and tried < _MOST_CANDIDATES
+                if not guard.run or is_worth_a_run:
+                    tried += 1
+                    if self._would_fire(guard, made, effect, replay.trail):
+                        return made, effect, list(filter(guard.covers, replay.trail.changed))
+            replay.note(effect, exact=made.changes is not None)
         if guard is None:
-            return candidates[0] if candidates and proposal.step else (None, None)
-        if guard.run:
-            candidates = [(made, effect) for made, effect in candidates if effect.files or guard.on != "after_edit"]
-        for made, effect in candidates[:_MOST_CANDIDATES] if guard.run else candidates:
-            if self._would_fire(guard, made, effect):
-                return made, effect
+            return None, None, []
         where = f"step {proposal.step}" if proposal.step else f"any of the run's {len(self.record.calls)} calls"
         raise SpragError(f"The guard would not have caught the incident: it doesn't fire on {where}.")
 
-    def _would_fire(self, guard: Guard, made: RecordedCall, effect: Effect) -> bool:
+    def _would_fire(self, guard: Guard, made: RecordedCall, effect: Effect, trail: Trail) -> bool:
         if not guard.run:
-            return bool(guard.hits(effect)) and fires(guard, effect, self.project, None)
+            return fires(guard, effect, self.project, None, trail)
         with _temporary_case(CaseBuilder(self.project, self.record).make(made, effect, guard, "")) as case:
             return fires(guard, effect, self.project, case)
 
     def _examples(self, proposal: Proposal, guard: Guard, effect: Effect) -> list[Example]:
         hits = guard.hits(effect)
         paths = [hit.path for hit in hits] + [file.path for file in effect.files if guard.covers(file.path)]
-        path = next(filter(None, paths), "example.txt")
-        block = [*proposal.block] or [hit.line or hit.path or effect.command for hit in hits[:1]]
+        path = next(filter(None, paths), path_for(guard))
+        own = [] if guard.looks_at == "trail" else [hit.line or hit.path or effect.command for hit in hits[:1]]
+        block = [*proposal.block] or own
         texts = [*(("block", text) for text in block), *(("allow", text) for text in proposal.allow)]
         return [example(guard, expect, text, path) for expect, text in dict.fromkeys(texts)]
 
     def save(self, lesson: Lesson) -> None:
         """Write the case, the rule and the line. The line goes last, so that no marker lacks its rule."""
-        instructions = file_for_lines(self.project) if lesson.line else None
+        instructions = file_for_lines(self.project) if lesson.line and not lesson.existing else None
         cases = cases_folder(self.project)
         unsaved = cases / f".{lesson.id}.new"
         shutil.rmtree(unsaved, ignore_errors=True)
         _write_case(unsaved, lesson.cut)
         unsaved.rename(cases / lesson.id)
-        if instructions:
-            rules = child(cases.parent, "rules") or cases.parent / "rules"
-            rules.mkdir(exist_ok=True)
-            (rules / f"{lesson.id}.toml").write_text(lesson.rule_file, encoding="utf-8")
+        if lesson.line:
+            save_rule(self.project, lesson.id, lesson.rule_file)
+        if lesson.existing:
+            mark(lesson.existing, lesson.id)
+        elif instructions:
             append_line(instructions, lesson.line)
 
 
@@ -189,22 +214,6 @@ def _write_case(folder: Path, cut: UnsavedCase) -> Case:
 
 def _describe(made: RecordedCall | None, record: RecordedRun) -> str:
     task = " ".join(record.summary.task.split())[:120]
+    if made in record.stops:
+        return f"It stopped too soon, in the run of: {task}"
     return f"A {made.call.name} call at step {made.step} of: {task}" if made else f"In the run of: {task}"
-
-
-def _rule_file(id: str, incident: str, proposal: Proposal, guard: Guard | None, examples: Sequence[Example]) -> str:
-    facts = {"added": date.today(), "incident": incident, "case": id, "keep": proposal.keep}
-    document: dict[str, Any] = {"version": 1, **facts}
-    if guard:
-        document["guard"] = {"message": guard.message} | {key: _plain(value) for key, value in proposal.guard.items()}
-    for given in examples:
-        input = tomlkit.inline_table()
-        input.update(given.input)
-        document.setdefault("examples", []).append({"expect": given.expect, "tool": given.tool, "input": input})
-    return tomlkit.dumps(document)
-
-
-def _plain(value: Any) -> Any:
-    """Make a regular expression a literal string, so that it has no doubled backslashes."""
-    literal = isinstance(value, str) and "\\" in value and "'" not in value and value.isprintable()
-    return tomlkit.string(value, literal=True) if literal else value

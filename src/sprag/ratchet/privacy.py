@@ -8,7 +8,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from sprag.checks.guard import Guard, Pattern
+from sprag.checks.guard import Guard
+from sprag.checks.patterns import Pattern
 from sprag.core.effects import Effect
 from sprag.core.events import CallFinished
 from sprag.core.messages import Call
@@ -67,7 +68,7 @@ class IgnoredText:
 
     def allow(self, guard: Guard | None) -> None:
         """What the rule itself names is in the open already."""
-        for pattern in filter(None, [guard.adds, guard.command] if guard else []):
+        for pattern in filter(None, [guard.adds, guard.removes, guard.command] if guard else []):
             find = Pattern(pattern).finder(Effect())
             self._words = {word for word in self._words if word not in pattern and not find(word)}
 

@@ -1,78 +1,60 @@
-"""A project's rules: their lines in AGENTS.md, their status, and retiring one.
-
-Adding or removing a line leaves every other byte of the file as it was.
-"""
+"""A project's rules: saving one, their status, and retiring one."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
-from pathlib import Path
 from typing import Any
 
 import tomlkit
 
+from sprag.agent import default_layers
 from sprag.core.events import GuardFired
 from sprag.core.protocols import Journal
 from sprag.errors import UsageError
 from sprag.project import Project
-from sprag.project.settings import Rule
+from sprag.project.settings import Example, Rule, checked_name
 from sprag.ratchet.backtest import project_runs
+from sprag.ratchet.cases import cases_folder
+from sprag.ratchet.instructions import Line, rewrite, rule_lines
 from sprag.ratchet.records import recall
-from sprag.util.markers import Item, items, without_rules
-from sprag.util.paths import from_root, instructions_file, read_text
-
-_LONGEST = 400
-
-
-@dataclass(frozen=True)
-class Line(Item):
-    path: Path
+from sprag.ratchet.shared_verdicts import stored_verdicts
+from sprag.util.markers import without_marker, without_rules
+from sprag.util.paths import child, read_text
 
 
-def instruction_files(project: Project) -> list[Path]:
-    found = (instructions_file(folder) for folder in from_root(project.root, project.workspace))
-    return [path for path in found if path and path.is_file()]
+def free_id(project: Project, name: str, lines: Sequence[Line]) -> str:
+    id = checked_name(name)
+    taken = {id for line in lines for id in line.rules} | {rule.id for rule in project.rules}
+    if id in taken or child(cases_folder(project), id):
+        raise UsageError(f"A rule or case named {id} exists already. Choose another id.")
+    names = [name for layer in default_layers() for name in layer.names()]
+    if id in ("sandbox", *names, *(hook.name for hook in project.settings.hooks)):
+        raise UsageError(f"{id} is the name of a layer or a hook. Choose another id.")
+    return id
 
 
-def rule_lines(project: Project) -> Iterator[Line]:
-    """Each marked line, and each list item outside code blocks."""
-    for path in instruction_files(project):
-        for item in items(read_text(path)):
-            yield Line(item.lines, item.text, item.advice, item.rule, path)
+def rule_file(facts: dict[str, Any], guard: dict[str, Any], examples: Sequence[Example]) -> str:
+    document: dict[str, Any] = {"version": 1, "added": date.today(), **facts}
+    if guard:
+        document["guard"] = {key: _plain(value) for key, value in guard.items()}
+    for given in examples:
+        input = tomlkit.inline_table()
+        input.update(given.input)
+        document.setdefault("examples", []).append({"expect": given.expect, "tool": given.tool, "input": input})
+    return tomlkit.dumps(document)
 
 
-def line_for(id: str, advice: str) -> str:
-    text = " ".join(advice.split()).removeprefix("- ")
-    if not text or len(text) > _LONGEST or "<!--" in text or "-->" in text or not text.isprintable():
-        raise UsageError(f"A rule is one line of at most {_LONGEST} printable characters, with no HTML comment in it.")
-    return f"- {text} <!-- sprag:{id} -->"
+def _plain(value: Any) -> Any:
+    """Make a regular expression a literal string, so that it has no doubled backslashes."""
+    literal = isinstance(value, str) and "\\" in value and "'" not in value and value.isprintable()
+    return tomlkit.string(value, literal=True) if literal else value
 
 
-def file_for_lines(project: Project) -> Path:
-    """The file for new lines. A new AGENTS.md would hide a CLAUDE.md, so if there is only that, they go there."""
-    path = instructions_file(project.base) or project.base / "AGENTS.md"
-    if not path.resolve().is_relative_to(project.root):
-        raise UsageError(f"{path} is a link that leads out of the project, so Sprag won't write to it.")
-    if path.exists():
-        read_text(path)
-    return path
-
-
-def append_line(path: Path, line: str) -> None:
-    before = path.read_bytes() if path.exists() else b""
-    newline = "\r\n" if b"\r\n" in before else "\n"
-    ends_open = before.removeprefix(b"\xef\xbb\xbf") and not before.endswith(b"\n")
-    with path.open("ab") as file:
-        file.write((newline + line if ends_open else line + newline).encode())
-
-
-def _remove_line(path: Path, id: str) -> None:
-    real = path.resolve()
-    draft = real.with_name(f".{real.name}.new")
-    draft.write_bytes(without_rules(real.read_bytes().decode(), [id]).encode())
-    draft.chmod(real.stat().st_mode)
-    draft.replace(real)
+def save_rule(project: Project, id: str, text: str) -> None:
+    top = cases_folder(project).parent
+    (folder := child(top, "rules") or top / "rules").mkdir(parents=True, exist_ok=True)
+    (folder / f"{id}.toml").write_text(text, encoding="utf-8")
 
 
 @dataclass(frozen=True)
@@ -99,22 +81,22 @@ class RuleStatus:
 
 
 def firings(journal: Journal, project: Project) -> dict[str, list[Firing]]:
-    """Each rule's firings: in real runs, pruned ones too, and under Claude Code."""
+    """Each rule's firings: in real runs, pruned ones too, and in other agents."""
     found = defaultdict(list)
     for run in project_runs(journal, project):
         for event in journal.read(run.id, only=[GuardFired]):
             found[event.rule].append(Firing(event.time, event.model))
     for entry in recall(project.root, "firings"):
-        firing = Firing(datetime.fromisoformat(entry["time"]), entry.get("model", "claude-code"))
+        firing = Firing(datetime.fromisoformat(entry["time"]), entry.get("model") or entry.get("agent", "claude-code"))
         if "model" not in entry or firing not in found[entry["rule"]]:
             found[entry["rule"]].append(firing)
     return found
 
 
 def rule_statuses(journal: Journal, project: Project) -> list[RuleStatus]:
-    fired, marked = firings(journal, project), {line.rule: line for line in rule_lines(project)}
+    fired, marked = firings(journal, project), {id: line for line in rule_lines(project) for id in line.rules}
     verdicts: dict[str, dict[str, Any]] = defaultdict(dict)
-    for entry in recall(project.root, "verdicts"):
+    for entry in sorted([*recall(project.root, "verdicts"), *stored_verdicts(project)], key=lambda it: it["time"]):
         verdicts[entry["rule"]][entry["model"]] = {key: entry[key] for key in ("verdict", "reason", "time")}
     return [
         RuleStatus(
@@ -145,13 +127,16 @@ def retire(project: Project, id: str, *, guard: bool) -> str:
     rule = find_rule(project, id)
     if rule.table.keep:
         raise UsageError(f"{rule.id} is marked as a safety rule. To retire it anyway, set keep = false in {rule.path}.")
-    for path in dict.fromkeys(line.path for line in rule_lines(project) if line.rule == rule.id):
-        _remove_line(path, rule.id)
+    lines = [line for line in rule_lines(project) if rule.id in line.rules]
+    is_shared = any(len(line.rules) > 1 for line in lines)
+    for path in dict.fromkeys(line.path for line in lines):
+        rewrite(path, lambda text: without_marker(text, rule.id) if is_shared else without_rules(text, [rule.id]))
+    line = "the marker, since other rules share the line," if is_shared else "the line"
     if guard:
         rule.path.unlink()
-        return f"Removed the line and the guard of {rule.id}. Its case stays."
+        return f"Removed {line} and the guard of {rule.id}. Its case stays."
     if not rule.table.retired:
         document = tomlkit.parse(read_text(rule.path))
         document["retired"] = date.today()
         rule.path.write_text(tomlkit.dumps(document), encoding="utf-8")
-    return f"Removed the line of {rule.id}. Its guard and its case stay."
+    return f"Removed {line} of {rule.id}. Its guard and its case stay."

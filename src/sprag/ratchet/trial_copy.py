@@ -15,7 +15,7 @@ from sprag.project import Project
 from sprag.project.loading import Options, sandbox_for
 from sprag.project.mcp_servers import McpFile
 from sprag.ratchet.cases import Case
-from sprag.ratchet.rules import rule_lines
+from sprag.ratchet.instructions import rule_lines
 from sprag.shell.files import scripts
 from sprag.util.markers import without_rules
 from sprag.util.paths import child, from_root, is_dependency, remove_folder
@@ -23,7 +23,7 @@ from sprag.workspace import Sandbox
 from sprag.workspace.copies import Copy, in_a_copy
 from sprag.workspace.dependencies import installed_in, lend_dependencies
 
-_HARNESS = ("AGENTS.md", "CLAUDE.md", "CLAUDE.local.md", "sprag.toml", ".claude", ".agents")
+_HARNESS = ("AGENTS.md", "CLAUDE.md", "CLAUDE.local.md", "GEMINI.md", "sprag.toml", ".claude", ".agents")
 
 
 class _WithoutMcp(Project):
@@ -43,7 +43,7 @@ class HiddenRules:
 
     @classmethod
     def of(cls, project: Project, ids: Sequence[str]) -> "HiddenRules":
-        return cls(ids, [line.advice for line in rule_lines(project) if line.rule in ids and line.advice])
+        return cls(ids, [line.advice for line in rule_lines(project) if set(line.rules) & set(ids) and line.advice])
 
     def scrub(self, text: str) -> str:
         text = without_rules(text, self.ids)

@@ -21,6 +21,7 @@ from sprag.layers.budget import MAX_COST, require_price
 from sprag.project import Options, Project, load_agent
 from sprag.project.loading import connect
 from sprag.project.offline_hooks import run_hook
+from sprag.ratchet.agent_trials import Program, play
 from sprag.ratchet.cases import Case, Conversation, placed
 from sprag.ratchet.trial_copy import HiddenRules, TrialCopy
 from sprag.util.paths import child, is_dependency, remove_folder, run_folder
@@ -140,10 +141,13 @@ class TrialRunner:
             require_price(arm.model)
         trial = Trial(f"trial-{secrets.token_hex(6)}")
         with template.duplicate() as copy:
-            agent = self._agent(copy, arm, _TrialLimits(self.limit, trial, until))
             try:
-                await (self._fork if fork else self._from_start)(agent, case, copy, arm, trial)
-                trial.status = "completed"
+                if isinstance(arm.model, Program):
+                    await self._in_program(arm.model, case, copy, arm, trial)
+                else:
+                    agent = self._agent(copy, arm, _TrialLimits(self.limit, trial, until))
+                    await (self._fork if fork else self._from_start)(agent, case, copy, arm, trial)
+                    trial.status = "completed"
             except RunError as error:
                 trial.status, trial.said = error.status, str(error)
                 _void_if_not_the_models_doing(trial, error)
@@ -152,6 +156,23 @@ class TrialRunner:
             if case.table.check and until is None and not trial.void:
                 await _check(case, copy, trial)
         return trial
+
+    async def _in_program(self, program: Program, case: Case, copy: TrialCopy, arm: Arm, trial: Trial) -> None:
+        task = arm.hidden.scrub("\n\n".join(placed([case.table.task, *case.table.then], copy.workspace)))
+        played = await play(
+            program, copy, task, arm.watched, arm.steps, max(0.01, self.limit.dollars - self.limit.spent)
+        )
+        self.limit.spent += played.ending.cost or 0
+        self.limit.known &= played.ending.cost is not None
+        if played.ending.trouble and not (played.has_worked or self.limit.reached):
+            raise SpragError(f"The trials can't go on. {program.agent.title} says: {clip(played.ending.trouble, 500)}")
+        trial.status, trial.void = (
+            "completed" if played.ending.completed else "stopped",
+            clip(played.ending.trouble, 300),
+        )
+        trial.said, trial.steps, trial.cost = played.said, played.steps, played.ending.cost
+        trial.in_scope.update(played.fired)
+        trial.fired.update(id for id, has_fired in played.fired.items() if has_fired)
 
     def _agent(self, copy: TrialCopy, arm: Arm, limits: Layer) -> Agent:
         if arm.make_agent:

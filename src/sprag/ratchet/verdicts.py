@@ -95,6 +95,8 @@ async def fill(
 
 
 def decide(with_line: Tally, without: Tally, *, reproduced: bool, real_firings: int) -> tuple[Verdict, str]:
+    if with_line.mistakes and not without.trials:
+        return "needed", f"The mistake occurs even with the line ({with_line}). --full measures whether the line helps."
     if with_line.mistakes:
         p = p_lower(with_line.mistakes, with_line.trials, without.mistakes, without.trials)
         effect = "helps" if p < 0.05 else "doesn't measurably help"

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 
+from sprag.checks.guard import KEYS
 from sprag.core.events import ModelCalled
 from sprag.errors import Conflict
 from sprag.project import Project
@@ -31,8 +32,10 @@ def add(router: APIRouter, serving: ServerState) -> None:
         if not serving.is_the_projects:
             raise Conflict("This server runs an agent of your own, which doesn't read the project's rules.")
         learner = Learner(project(), await asyncio.to_thread(RecordedRun, journal, run, project().base))
-        guard = body.model_dump(include={"files", "adds", "command", "protects"}, exclude_defaults=True)
-        proposal = Proposal(body.id, body.rule, body.complaint, guard, body.step, body.block, body.allow)
+        guard = body.model_dump(include=set(KEYS), exclude_defaults=True)
+        proposal = Proposal(
+            body.id, body.rule, body.complaint, guard, body.step, body.block, body.allow, line=body.line
+        )
         if not (body.id and body.rule):
             if body.save:
                 raise Conflict("Only a rule that you have seen can be saved: send its id and text.")
@@ -45,7 +48,13 @@ def add(router: APIRouter, serving: ServerState) -> None:
         fields = {"id": lesson.id, "rule": proposal.rule, "complaint": proposal.incident, "step": proposal.step}
         return {
             "saved": body.save,
-            "proposal": {**fields, **proposal.guard, "allow": proposal.allow, "block": proposal.block},
+            "proposal": {
+                **fields,
+                **proposal.guard,
+                "line": proposal.line,
+                "allow": proposal.allow,
+                "block": proposal.block,
+            },
             "line": lesson.line,
             "rule_file": lesson.rule_file,
             "case": {"files": list(lesson.cut.files), "paths": lesson.cut.paths, "lacks": lesson.cut.lacks},

@@ -45,6 +45,14 @@ class LessonRequest(Body):
     adds: Short = ""
     command: Short = ""
     protects: Short = ""
+    removes: Short = ""
+    requires: Short = ""
+    before: Short = ""
+    changes_with: Short = ""
+    commit_message: Short = ""
+    unless: Short = ""
+    action: Short = ""
+    line: Short = ""
     allow: list[Short] = Field(default=[], max_length=50)
     block: list[Short] = Field(default=[], max_length=50)
     save: StrictBool = False

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from sprag.shell.line import SHELLS, Command, parse, walk, word_of
+from sprag.shell.line import SHELLS, Command, parse, text_of, walk, word_of
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -65,7 +65,7 @@ def _redirected(statement: "Node") -> Iterator[tuple[str, None, str]]:
     for node in walk(statement):
         words = [word_of(part) for part in node.named_children] if node.type in ("command", "file_redirect") else []
         if node.type == "heredoc_body":
-            texts.append((node.text or b"").decode(errors="replace"))
+            texts.append(text_of(node))
         elif node.type == "file_redirect" and any(part.type in (">", ">>", "&>", ">|") for part in node.children):
             targets += words[-1:]
         elif words[:1] == ["tee"]:

@@ -86,6 +86,14 @@ class Command:
         return bool(_BRINGS.match(self.plain))
 
     @property
+    def script(self) -> str | None:
+        """The line that it hands to `eval` or to a shell."""
+        if self.program == "eval":
+            return " ".join(self.words[1:])
+        pairs = pairwise(self.words[1:] if self.program in SHELLS else ())
+        return next((script for option, script in pairs if re.fullmatch(r"-[a-z]*c[a-z]*", option)), None)
+
+    @property
     def operands(self) -> list[str]:
         return [word for word in self.words[1:] if word and not word.startswith("-")]
 
@@ -115,7 +123,7 @@ def parse(line: str) -> ShellLine:
     syntax, commands = _syntax(line), []
     folders: tuple[str, ...] = (".",)
     for words in _words(syntax, 0):
-        commands.append(Command(tuple(words), folders))
+        commands.append(Command(words, folders))
         if words[0] in ("cd", "pushd") and len(words) > 1 and len(folders) < _MOST_FOLDERS:
             folders += tuple(os.path.join(folder, words[-1]) for folder in folders)
     return ShellLine(syntax, tuple(commands))
@@ -141,19 +149,33 @@ def walk(top: "Node") -> Iterator["Node"]:
         pending += reversed(node.children)
 
 
+def text_of(node: "Node") -> str:
+    return (node.text or b"").decode(errors="replace")
+
+
 def word_of(node: "Node") -> str:
-    text = (node.text or b"").decode(errors="replace")
+    text = text_of(node)
     try:
         return " ".join(shlex.split(text))
     except ValueError:
         return text
 
 
-def _words(syntax: "Node", depth: int) -> Iterator[list[str]]:
+def arguments(command: "Node") -> list["Node"]:
+    return [*command.children_by_field_name("name"), *command.children_by_field_name("argument")]
+
+
+def readings(command: "Node") -> list[Command]:
+    """A command as it is written, then as what each wrapper in it runs."""
+    return [Command(tuple(words), (".",)) for words in _unwrap(list(map(word_of, arguments(command))), 0)]
+
+
+def _words(syntax: "Node", depth: int) -> Iterator[tuple[str, ...]]:
     for node in walk(syntax):
-        if node.type == "command":
-            parts = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
-            yield from _unwrap([word_of(part) for part in parts], depth)
+        for command in readings(node) if node.type == "command" else ():
+            yield command.words
+            if command.script is not None and depth < _MAX_NESTING:
+                yield from _words(_syntax(command.script), depth + 1)
 
 
 def _unwrap(words: list[str], depth: int) -> Iterator[list[str]]:
@@ -169,9 +191,3 @@ def _unwrap(words: list[str], depth: int) -> Iterator[list[str]]:
                 yield from _unwrap(rest[index:], depth + 1)
                 if index == 0 or not rest[index - 1].startswith("-"):
                     break
-    elif program == "eval":
-        yield from _words(_syntax(" ".join(rest)), depth + 1)
-    elif program in SHELLS:
-        for option, script in pairwise(rest):
-            if re.fullmatch(r"-[a-z]*c[a-z]*", option):
-                yield from _words(_syntax(script), depth + 1)

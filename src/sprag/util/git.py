@@ -32,6 +32,8 @@ class Git:
     program: str | None
     isolated: bool = False
     options: tuple[str, ...] = ("-c", "core.fsmonitor=false", "--no-optional-locks")
+    # The index that a git hook was told to look at, which under `commit -a` is not the usual one.
+    index: str = ""
 
     def start(
         self, *args: str, stdin: int | IO[bytes] = subprocess.PIPE, errors: int | IO[bytes] = subprocess.PIPE
@@ -45,7 +47,7 @@ class Git:
         return subprocess.Popen(
             [self.program, *self.options, *args],
             cwd=self.root,
-            env=_ISOLATED if self.isolated else own,
+            env=_ISOLATED if self.isolated else own | ({"GIT_INDEX_FILE": self.index} if self.index else {}),
             stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=errors,
@@ -87,6 +89,9 @@ class Repository(Git):
 
     def has_commit(self, commit: str) -> bool:
         return self.ask("cat-file", "-t", commit) == "commit"
+
+    def message_of(self, commit: str) -> str:
+        return self.ask("log", "-1", "--no-show-signature", "--format=%B", commit)
 
     def _is_known_to(self, folder: Path) -> bool:
         """Whether a git directory points back here, as a real worktree's or submodule's does."""

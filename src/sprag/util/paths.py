@@ -9,13 +9,13 @@ import tomllib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
-from typing import Any
-
-import platformdirs
-from pathspec import GitIgnoreSpec
+from typing import TYPE_CHECKING, Any
 
 from sprag.errors import UsageError
 from sprag.util.text import short_hash
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 HARNESS_FILES = (
     "sprag.toml",
@@ -64,12 +64,12 @@ def from_root(root: Path, folder: Path) -> list[Path]:
     return [step for step in (*reversed(folder.parents), folder) if step.is_relative_to(root)] or [root, folder]
 
 
-def instructions_file(folder: Path) -> Path | None:
-    return child(folder, "AGENTS.md") or child(folder, "CLAUDE.md")
-
-
 def claude_folder() -> Path:
     return Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude").expanduser()
+
+
+def codex_folder() -> Path:
+    return Path(os.environ.get("CODEX_HOME") or "~/.codex").expanduser()
 
 
 def is_dependency(path: str | PurePath) -> bool:
@@ -85,7 +85,9 @@ def prefixes(folders: Iterable[Path]) -> tuple[str, ...]:
     return tuple(f"{folder}/".replace("//", "/") for folder in folders)
 
 
-def matcher(globs: str | Iterable[str]) -> GitIgnoreSpec:
+def matcher(globs: str | Iterable[str]) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec
+
     try:
         return GitIgnoreSpec.from_lines([globs] if isinstance(globs, str) else globs)
     except (ValueError, re.error) as error:
@@ -118,6 +120,8 @@ def read_document(path: Path) -> Any:
 
 
 def state_folder() -> Path:
+    import platformdirs
+
     return Path(os.environ.get("SPRAG_HOME") or platformdirs.user_state_dir("sprag")).expanduser().resolve()
 
 

@@ -71,6 +71,11 @@ class NewCommits:
         return found
 
     @property
+    def messages(self) -> list[str]:
+        """Those that the agent wrote, which a merge or a rebase does not."""
+        return [] if self.change.by_git else [self.repository.message_of(commit) for commit in self.change.made]
+
+    @property
     def net_changes(self) -> list[Change]:
         return merged(change for changes in self.changes.values() for change in changes)
 

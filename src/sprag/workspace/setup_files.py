@@ -11,7 +11,7 @@ from pathlib import Path
 from sprag.core.protocols import Workspace
 from sprag.errors import ToolError, UsageError
 from sprag.util.front_matter import Document
-from sprag.util.paths import child, claude_folder, from_root, inside, read_document, with_each_choice
+from sprag.util.paths import child, claude_folder, codex_folder, from_root, inside, read_document, with_each_choice
 from sprag.workspace.boundary import holds_secrets
 
 Skipped = Callable[[str], None]
@@ -45,7 +45,7 @@ class SetupFiles:
 
     def personal(self) -> list[Path]:
         """The user's own instruction files, for every project."""
-        codex = Path(os.environ.get("CODEX_HOME") or "~/.codex").expanduser()
+        codex = codex_folder()
         found = [child(claude_folder(), "CLAUDE.md"), child(codex, "AGENTS.override.md") or child(codex, "AGENTS.md")]
         return [path for path in found if path and os.path.isfile(path)]
 
@@ -70,7 +70,7 @@ class SetupFiles:
 
     def imports(self, path: Path, text: str, hops: int = _MOST_HOPS) -> Iterator[Path]:
         """The files that a text names with @, and those that they name."""
-        for name, target in mentions(_CODE.sub("", text), path.parent, path.resolve().parent).items():
+        for name, target in imported_by(path, text).items():
             if target is None:
                 if name.lower().endswith(".md"):
                     self.skipped(f"{path} imports {name}, which doesn't exist.")
@@ -148,6 +148,10 @@ class SetupFiles:
             self.skipped(f"{what} the sandbox hides, so it was not read. `read` under [sandbox] can allow its folder.")
             return False
         return True
+
+
+def imported_by(path: Path, text: str) -> dict[str, Path | None]:
+    return mentions(_CODE.sub("", text), path.parent, path.resolve().parent)
 
 
 def mentions(text: str, *folders: Path) -> dict[str, Path | None]:

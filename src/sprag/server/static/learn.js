@@ -6,10 +6,18 @@ import { counted, fill, guarded, h, toast } from "./dom.js";
 const FIELDS = {
   id: "Name, such as no-legacy-routes",
   rule: "The line for AGENTS.md",
+  line: "Or the place of a line that says it already, such as AGENTS.md:12",
   adds: "Guard: added lines that match this regular expression",
+  removes: "Or: lost lines that match this regular expression",
   files: "… in files that match this glob",
   command: "Or: commands that match this regular expression",
   protects: "Or: any change to files that match this glob",
+  requires: "Or: a command that must pass after those files change (regular expression)",
+  before: "… before the stop, or before a command that matches this",
+  changes_with: "Or: a file that must change with those files (glob)",
+  commit_message: "Or: what a commit's message must match",
+  unless: "Except by a command that matches",
+  action: "“ask” to let a person decide",
 };
 
 function proof({ line, rule_file, case: cut, backtest }) {

@@ -1,0 +1,141 @@
+"""A rule's regular expressions, and the matching lines that a change adds or removes."""
+
+import math
+import re
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+
+import regex
+
+from sprag.core.effects import Effect, FileEffect
+
+SECONDS = 2.0
+Finder = Callable[[str], list[str]]
+_LONGEST_PATTERN = 2000
+_MOST_REPEATS = 100_000
+_REST_OF_NAME = re.compile(r"[\w.]*")
+_WORD = re.compile(r"\w+")
+_COMMENT = re.compile(r"\s*(#(?![a-z!\[])|//|/\*|\* |-- |<!--)")
+_LAYOUT = re.compile(r"""[\s(),;'"\\]+""")
+
+
+class Pattern:
+    """A regular expression from a rule, which can't hang the run."""
+
+    def __init__(self, text: str, *, by_line: bool = True) -> None:
+        # Compiling unrolls counted repeats, and no timeout covers that.
+        repeats = math.prod(max(1, int(count)) for count in re.findall(r"(?<!\\)\{\s*(\d+)", text[:_LONGEST_PATTERN]))
+        if len(text) > _LONGEST_PATTERN or repeats > _MOST_REPEATS:
+            raise ValueError("the regular expression is too large")
+        try:
+            self._compiled = regex.compile(text, regex.MULTILINE if by_line else 0)
+        except (regex.error, ValueError, KeyError, RecursionError) as error:
+            raise ValueError(f"{text!r} is not a regular expression: {error}") from None
+        if by_line and self._compiled.search("") and self._compiled.search("\0"):
+            raise ValueError(f"{text!r} matches everything")
+
+    def finder(self, effect: Effect) -> Finder:
+        """A function that lists the matches in a text, each with the name that it is part of. It can time out."""
+        # A second more for each megabyte, so that a large honest change can't run the guard out of time.
+        size = sum(len(file.after or "") + len(file.before or "") for file in effect.files)
+        deadline = time.monotonic() + SECONDS + size / 1_000_000
+
+        def find(text: str) -> list[str]:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError
+            matches = self._compiled.finditer(text, timeout=left)
+            return [found[0] + _REST_OF_NAME.findall(text, found.end(), found.end() + 100)[0] for found in matches]
+
+        return find
+
+    def is_in(self, texts: Iterable[str]) -> bool:
+        return any(map(self.finder(Effect()), texts))
+
+
+def added_lines(files: Sequence[FileEffect], find: Finder) -> Iterator[tuple[str, str]]:
+    """Each new line with a match, and its file. An old one that was moved, reformatted or edited isn't new."""
+    removed: list[tuple[str, str]] = []
+    added: list[tuple[str, str]] = []
+    for file in files:
+        before, after = (file.before or "").splitlines(), (file.after or "").splitlines()
+        removed += [(file.path, line) for line in only_in(before, after)]
+        added += [(file.path, line) for line in only_in(after, before) if find(line)]
+    if not added:
+        return
+    moved = Counter(line.strip() for _, line in removed)
+    code = [(path, line, find(line)) for path, line in removed if not _COMMENT.match(line)]
+    # A formatter splits, joins and sorts, but brings in no new word, and leaves no more matches than there were.
+    words = {word for _, line, _ in code for word in _WORD.findall(line)}
+    spare = sum(len(matches) for _, _, matches in code)
+    old: dict[str, deque[tuple[str, list[str]]]] = defaultdict(deque)
+    for path, line, matches in (item for item in code if item[2]):
+        old[path].append((line, matches))
+    for path, line in sorted(added, key=lambda item: not moved[item[1].strip()]):
+        matches = find(line)
+        if _COMMENT.match(line) and moved[line.strip()]:
+            moved[line.strip()] -= 1
+        elif spare >= len(matches) and (
+            words.issuperset(_WORD.findall(line)) or _take_original(line, matches, old[path])
+        ):
+            spare -= len(matches)
+        else:
+            yield path, line
+
+
+def _take_original(line: str, matches: list[str], old: deque[tuple[str, list[str]]]) -> bool:
+    """Find the old line that this one is an edit of, and remove it. Lines come in order, so it is near the front."""
+    from difflib import SequenceMatcher
+
+    for candidate in islice(old, 50):
+        likeness = SequenceMatcher(None, candidate[0].strip()[:500], line.strip()[:500], autojunk=False).ratio()
+        if len(matches) <= len(candidate[1]) and likeness >= (0.5 if set(matches) <= set(candidate[1]) else 0.85):
+            old.remove(candidate)
+            return True
+    return False
+
+
+def removed_lines(files: Sequence[FileEffect], find: Finder) -> Iterator[tuple[str, str]]:
+    """Each old line with a match that is gone, and its file. One that was moved or only laid out anew isn't gone."""
+    removed: list[tuple[str, str]] = []
+    arrived: Counter[str] = Counter()
+    for file in files:
+        before, after = (file.before or "").splitlines(), (file.after or "").splitlines()
+        removed += [(file.path, line) for line in only_in(before, after) if find(line)]
+        arrived.update(_without_layout(line) for line in only_in(after, before))
+    paths = {path for path, _ in removed}
+    now = {file.path: (file.after or "").splitlines() for file in files if file.path in paths}
+    old = {file.path: (file.before or "").splitlines() for file in files if file.path in paths}
+    for path, line in removed:
+        if arrived[bare := _without_layout(line)] > 0:
+            arrived[bare] -= 1
+        elif _statements(now[path], bare) != _statements(old[path], bare):
+            yield path, line
+
+
+def _without_layout(line: str) -> str:
+    return _LAYOUT.sub("", line)
+
+
+def _statements(lines: Sequence[str], start: str) -> list[str]:
+    """The statements that begin like this one, each joined over the lines that its brackets hold together."""
+    found, statement, depth = [], "", 0
+    for line in lines:
+        bare = _without_layout(line)
+        if statement or (bare and (bare.startswith(start) or start.startswith(bare))):
+            statement += bare
+            depth += sum(map(line.count, "([{")) - sum(map(line.count, ")]}"))
+            if depth <= 0:
+                found.append(statement)
+                statement, depth = "", 0
+    return sorted(filter(None, [*found, statement]))
+
+
+def only_in(lines: Sequence[str], others: Sequence[str]) -> list[str]:
+    unmatched, found = Counter(others), []
+    for line in lines:
+        unmatched[line] -= 1
+        if unmatched[line] < 0:
+            found.append(line)
+    return found

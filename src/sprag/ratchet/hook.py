@@ -1,0 +1,255 @@
+"""`sprag hook`: the project's guards, as a hook of another agent's. It runs before every call, so it imports little.
+
+Nothing is put back here, since the user may have written it. The agent is told, and can't stop until it is mended.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sprag.checks.foresight import foreseen, reader, rebased
+from sprag.checks.guard import STOP, Guard, Hit, guard_in, rule_files
+from sprag.checks.trail import passed_in
+from sprag.core.effects import Effect
+from sprag.errors import UsageError
+from sprag.ratchet import agents
+from sprag.ratchet.records import ratchet_folder, remember
+from sprag.tools.effects import effect_of
+from sprag.util.paths import project_root
+from sprag.util.text import short_hash
+
+if TYPE_CHECKING:
+    from sprag.ratchet.hooked_session import Done, HookedSession, Memory
+
+MOST_REFUSALS = 5
+_MEND = "The change is still there. Mend it now: you can't stop until you have."
+_AMEND = "The commit is still there. Amend its message now."
+_NOT_FINISHED = "You have not finished. Mend this first; if it was the user's own change, leave it and say so."
+_CANT_ASK = "This needs the user's decision, and they can't be asked from here. Tell them, so that they can do it."
+_TO_ASK = "This has happened without the user's decision. Tell them, and ask whether it may stay."
+_BROKEN = "Until it is mended, only changes to that file can go ahead. Tell the user."
+_OWN_RULES = {"protects": "/.sprag/rules/", "action": "ask", "message": "The rules are the user's to change."}
+
+
+@dataclass
+class Answer:
+    """`refusals` go to the model. `questions` and `notices` go to the user."""
+
+    refusals: list[str] = field(default_factory=list)
+    questions: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+
+def main() -> None:
+    try:
+        event = json.loads(sys.stdin.buffer.read())
+        hook = AgentHook(dict(event))
+    except (ValueError, TypeError) as error:
+        answer = Answer([f"sprag: The input is not a hook event, so the call is blocked: {error}"])
+    else:
+        answer = hook.answer()
+    if answer.refusals:
+        sys.stderr.buffer.write("\n".join(answer.refusals).encode(errors="replace") + b"\n")
+        sys.exit(2)
+    said: dict[str, Any] = {"systemMessage": "\n".join(answer.notices)} if answer.notices else {}
+    if answer.questions:
+        decision = {"permissionDecision": "ask", "permissionDecisionReason": "\n".join(answer.questions)}
+        said["hookSpecificOutput"] = {"hookEventName": "PreToolUse", **decision}
+    if said:
+        print(json.dumps(said))
+
+
+class AgentHook:
+    def __init__(self, event: dict[str, Any]) -> None:
+        self.event, name = event, event.get("hook_event_name", "PreToolUse")
+        is_codex = "turn_id" in event or event.get("tool_name") == "apply_patch"
+        is_gemini = str(name).startswith(("Before", "After"))
+        self.agent = agents.named("gemini" if is_gemini else "codex" if is_codex else "claude-code")
+        self.moment = self.agent.events.get(name, (None, ""))[0]
+        self.tool, self.input = str(event.get("tool_name", "")), dict(event.get("tool_input") or {})
+        folder = Path(event.get("cwd") or ".")
+        self.folder = (folder if folder.is_dir() else Path()).resolve()
+        self.guards: list[Guard] = []
+        self.said = Answer()
+        self.is_mending = False
+
+    def answer(self) -> Answer:
+        """Trouble of Sprag's own blocks a call, since it can't be judged. It never blocks a stop."""
+        try:
+            if self.moment and self.base:
+                self._load(self.base)
+                {"before": self._before, "after": self._after, "stop": self._stop}[self.moment]()
+        except Exception as error:
+            told = self.said.refusals if self.moment == "before" else self.said.notices
+            told.append(f"sprag: The guards couldn't be applied. {error}")
+        return self.said
+
+    @cached_property
+    def base(self) -> Path | None:
+        """The nearest folder with rules. A command may have moved into a nested repository, or out of the project."""
+        starts = [self.folder, *(Path(it).resolve() for it in [os.environ.get("CLAUDE_PROJECT_DIR")] if it)]
+        for start in starts:
+            top = start
+            for folder in (start, *start.parents):
+                is_shared = folder != start and folder.stat().st_mode & 0o002
+                if not is_shared and rule_files(folder) and folder.is_relative_to(project_root(top)):
+                    return folder
+                top = folder.parent if (folder / ".git").exists() else top
+        return None
+
+    def _load(self, base: Path) -> None:
+        for path in rule_files(base):
+            try:
+                self.guards += filter(None, [guard_in(path)])
+            except UsageError as error:
+                if self.moment == "before" and path.name not in json.dumps(self.input):
+                    self.said.refusals.append(f"sprag: A rule is broken. {error} {_BROKEN}")
+                elif self.moment == "stop":
+                    self.said.notices.append(f"Sprag: a rule is broken. {error}")
+                self.is_mending = True
+
+    @cached_property
+    def session(self) -> "HookedSession":
+        from sprag.ratchet.hooked_session import HookedSession
+        from sprag.ratchet.working_tree import WorkingTree
+
+        assert self.base
+        # Which files are kept as texts depends on the guards, so other guards start afresh.
+        reading = [guard.files for guard in self.guards if guard.looks_at == "texts"]
+        name = short_hash(repr((self.event.get("session_id"), reading)))
+        return HookedSession(ratchet_folder(self.base) / "sessions" / name, WorkingTree(self.base, self.guards))
+
+    @property
+    def _follows_calls(self) -> bool:
+        return any(guard.looks_at != "command" for guard in self.guards)
+
+    @property
+    def _call(self) -> str:
+        return f"call-{short_hash(str(self.event.get('tool_use_id') or json.dumps(self.input, sort_keys=True)))}"
+
+    def _foreseen(self) -> Effect:
+        """One call may be several edits, and is judged as a whole."""
+        calls, effects = self.agent.calls(self.tool, self.input), []
+        for name, input in calls:
+            exact = foreseen(
+                effect_of(name, input), self.folder, reader(self.folder) if self.moment == "before" else None
+            )
+            # Other agents match text more loosely, so an edit that wouldn't apply here may still apply there.
+            effects.append(exact if exact.files or not exact.edit else foreseen(exact, self.folder))
+        files = [file for effect in effects for file in effect.files]
+        whole = replace(effects[0] if effects else Effect(), files=files, paths=[file.path for file in files])
+        return rebased(whole, os.path.relpath(self.folder, self.base))
+
+    def _hits(self, guard: Guard, effect: Effect, memory: "Memory | None") -> list[Hit]:
+        if not guard.run:
+            return guard.hits(effect, memory.trail if memory else None)
+        from sprag.project import Project
+        from sprag.project.offline_hooks import run_guard
+
+        assert self.base
+        is_exempt = guard.without_the_exempt(effect) is not effect
+        return [] if is_exempt else run_guard(Project(project_root(self.base), self.base), guard, effect, self.base)
+
+    def _fired(self, guard: Guard, hits: Sequence[Hit], then: str = "") -> str:
+        assert self.base
+        remember(project_root(self.base), "firings", {"rule": guard.id, "agent": self.agent.name})
+        return "\n".join(filter(None, [guard.explain(hits), then]))
+
+    def _before(self) -> None:
+        effect, asked = self._foreseen(), []
+        memory = self.session.recalled() if self._follows_calls else None
+        touches_rules = not self.is_mending and any(path.lower().startswith(".sprag/") for path in effect.paths)
+        own = [Guard.from_table("rules", _OWN_RULES)] if touches_rules else []
+        for guard in (it for it in (*self.guards, *own) if not it.run or it.on == "before_tool"):
+            # A file that is being mended is judged after the call, against what it was at first.
+            mending = memory.unmended.get(guard.id, {}) if memory else {}
+            seen = replace(effect, files=[file for file in effect.files if file.path not in mending])
+            if not (hits := self._hits(guard, seen, memory)):
+                continue
+            if guard.action == "ask" and self.agent.can_ask and not hits[0].broke:
+                self.said.questions.append(self._fired(guard, hits))
+                asked.append(guard.id)
+            else:
+                self.said.refusals.append(self._fired(guard, hits, _CANT_ASK if guard.action == "ask" else ""))
+        if self._follows_calls and not self.said.refusals:
+            self.session.begin(self._call, effect, asked)
+
+    def _after(self) -> None:
+        if not self._follows_calls:
+            return
+        from sprag.ratchet.hooked_session import Done
+
+        planned = self._foreseen()
+        with self.session.remembering() as memory:
+            done = self.session.end(self._call, planned)
+            effect = done.effect if done else planned
+            if any(guard.looks_at == "trail" for guard in self.guards):
+                memory.trail.note(replace(effect, command=""), None, exact=bool(done))
+                status = 1 if effect.input.get("background") else self.agent.exit_code(self.event)
+                memory.trail.ran(passed_in(effect, status, lenient=status is None))
+            done = done or Done(replace(planned, files=[]))
+            for guard in (it for it in self.guards if it.id not in done.asked):
+                if guard.commit_message:
+                    self._judge_commits(guard, done, memory)
+                elif guard.on in ("after_tool", "after_edit") or (
+                    guard.looks_at in ("texts", "paths") and not guard.run
+                ):
+                    self._judge_files(guard, done.effect, memory)
+
+    def _judge_commits(self, guard: Guard, done: "Done", memory: "Memory") -> None:
+        for commit, message in zip(done.commits, done.effect.messages, strict=True):
+            if hits := guard.hits(replace(done.effect, messages=[message])):
+                self.said.refusals.append(self._fired(guard, hits, _TO_ASK if guard.action == "ask" else _AMEND))
+                memory.commits.setdefault(guard.id, []).extend([] if guard.action == "ask" else [commit])
+
+    def _judge_files(self, guard: Guard, effect: Effect, memory: "Memory") -> None:
+        from sprag.ratchet.working_tree import keep
+
+        mending, rest = memory.unmended.get(guard.id, {}), guard.without_the_exempt(effect)
+        for path in set(effect.paths) - set(rest.paths):
+            mending.pop(path, None)
+        effect = replace(effect, files=[file for file in effect.files if file.path not in mending])
+        if not (hits := self._hits(guard, effect, memory)):
+            return
+        self.said.refusals.append(self._fired(guard, hits, _TO_ASK if guard.action == "ask" else _MEND))
+        if guard.action != "ask" and not hits[0].broke:
+            paths = {hit.path for hit in hits}
+            wrong = [file for file in effect.files if file.path in paths or (guard.run and guard.covers(file.path))]
+            memory.unmended[guard.id] = mending | {file.path: keep(file.before, self.session.copies) for file in wrong}
+
+    def _stop(self) -> None:
+        if not self._follows_calls:
+            return
+        with self.session.remembering() as memory:
+            faults = [(guard, hits) for guard in self.guards if (hits := self._at_the_stop(guard, memory))]
+            standing = [(it, hits) for it, hits in faults if it.action != "ask" and not hits[0].broke]
+            memory.refusals = memory.refusals + 1 if self.event.get("stop_hook_active") else 1
+            if standing and memory.refusals <= MOST_REFUSALS:
+                self.said.refusals += [_NOT_FINISHED, *(self._fired(guard, hits) for guard, hits in standing)]
+            elif faults:
+                self.said.notices += [f"Sprag: the agent has stopped. {guard.explain(hits)}" for guard, hits in faults]
+                memory.unmended, memory.commits = {}, {}
+                memory.trail.changed.clear()
+
+    def _at_the_stop(self, guard: Guard, memory: "Memory") -> list[Hit]:
+        from sprag.ratchet.working_tree import texts_in
+
+        tree, stop = self.session.tree, replace(STOP, answer=str(self.event.get("last_assistant_message") or ""))
+        if guard.waits_for_the_stop or guard.on == "before_stop":
+            return self._hits(guard, stop, memory)
+        if commits := memory.commits.get(guard.id):
+            git = tree.repository
+            kept = [commit for commit in commits if git.ask("merge-base", commit, "HEAD") == commit]
+            return guard.hits(Effect(messages=list(map(git.message_of, kept))))
+        if guard.id not in memory.unmended:
+            return []
+        files = tree.changed(texts_in(memory.unmended[guard.id], self.session.copies))
+        hits = self._hits(guard, Effect(files=files, paths=[file.path for file in files]), memory)
+        if not hits:
+            del memory.unmended[guard.id]
+        return hits

@@ -1,0 +1,138 @@
+"""What `sprag hook` remembers of another agent's session, and how it finds what a call did."""
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from sprag.checks.trail import Trail
+from sprag.core.effects import Effect
+from sprag.ratchet.working_tree import Copies, WorkingTree, texts_in
+from sprag.shell.line import parse
+from sprag.util.paths import locked, private_folder, remove_folder
+
+_KEPT_SECONDS = 7 * 24 * 3600
+
+
+@dataclass
+class Memory:
+    """`unmended` holds, for each rule, the offending files as they were before. `commits` have wrong messages."""
+
+    trail: Trail = field(default_factory=Trail)
+    unmended: dict[str, Copies] = field(default_factory=dict)
+    commits: dict[str, list[str]] = field(default_factory=dict)
+    refusals: int = 0
+
+
+@dataclass(frozen=True)
+class Done:
+    """What a call turned out to do. `asked` are the rules that the user was asked about before it."""
+
+    effect: Effect
+    commits: Sequence[str] = ()
+    asked: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class HookedSession:
+    folder: Path
+    tree: WorkingTree
+
+    @property
+    def copies(self) -> Path:
+        return self.folder / "copies"
+
+    def _load(self, name: str) -> dict[str, Any]:
+        with suppress(FileNotFoundError, ValueError):
+            return dict(json.loads((self.folder / name).read_bytes()))
+        return {}
+
+    def recalled(self) -> Memory:
+        stored = self._load("memory")
+        return Memory(Trail(**stored.pop("trail", {})), **stored)
+
+    @contextmanager
+    def remembering(self) -> Iterator[Memory]:
+        """Calls can run at the same time, so their hooks take turns here."""
+        with locked(self._made() / "lock", wait=True):
+            yield (memory := self.recalled())
+            (self.folder / "memory.new").write_text(json.dumps(asdict(memory)))
+            (self.folder / "memory.new").replace(self.folder / "memory")
+
+    def _made(self) -> Path:
+        if not self.folder.is_dir():
+            for old in self.folder.parent.glob("*"):
+                with suppress(OSError):
+                    if old.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                        remove_folder(old)
+        return private_folder(self.folder)
+
+    def begin(self, call: str, effect: Effect, asked: Sequence[str]) -> None:
+        """Note how the files are now, so that what the user has changed so far is never laid to the call."""
+        head, paths = self.tree.status() if effect.command else ("", [])
+        paths += [
+            path for path in effect.paths if not effect.command and any(it.covers(path) for it in self.tree.guards)
+        ]
+        self._made()
+        start = {"head": head, "time": int(time.time()), "files": self.tree.copy(paths, self.copies), "asked": asked}
+        (self.folder / call).write_text(json.dumps(start))
+
+    def end(self, call: str, effect: Effect) -> Done | None:
+        """The call with the files that changed while it ran, less what git brought."""
+        if not (start := self._load(call)):
+            return None
+        (self.folder / call).unlink(missing_ok=True)
+        earlier, commits = start["files"], list[str]()
+        if effect.command:
+            head, paths = self.tree.status()
+            commits = self._commits_since(start) if head != start["head"] else []
+            committed = [path for commit in commits for path in self._changed_by(commit)]
+            now = self.tree.copy([*paths, *committed], self.copies)
+            earlier = {path: name for path, name in earlier.items() if now.get(path, "") != name}
+            # A file that is now as HEAD has it was restored or brought, unless the call itself committed it.
+            earlier = {
+                path: name for path, name in earlier.items() if path in now or not (self.tree.base / path).exists()
+            }
+            origin = f"{commits[0]}^" if commits else head or "HEAD"
+            others = [path for path in now if path not in start["files"]]
+            before = self.tree.in_commit(origin, others) if self.tree.repository.folders else dict.fromkeys(others)
+            before = self._less_the_brought(before | texts_in(earlier, self.copies), effect.command)
+        else:
+            before = texts_in(earlier, self.copies)
+        files = self.tree.changed(before)
+        messages = [self.tree.repository.message_of(commit) for commit in commits]
+        effect = replace(effect, files=files, paths=[file.path for file in files], messages=messages)
+        return Done(effect, commits, start["asked"])
+
+    def _commits_since(self, start: dict[str, Any]) -> list[str]:
+        """Those that `git commit` has made, oldest first."""
+        log = self.tree.repository.ask("log", "-g", "-200", "--no-show-signature", "--date=unix", "--format=%H %gd %gs")
+        made = []
+        for commit, entry, action in (line.split(" ", 2) for line in log.splitlines()):
+            if commit == start["head"] or int(entry.partition("{")[2].rstrip("}")) < start["time"]:
+                break
+            made += [commit] if action.startswith(("commit:", "commit (amend)", "commit (initial)")) else []
+        return made[::-1]
+
+    def _changed_by(self, commit: str) -> list[str]:
+        """An amended commit is compared with its parent, like any other."""
+        return self.tree.names_in("diff-tree", "-r", "-z", "--root", "--name-only", "--no-commit-id", commit)
+
+    def _less_the_brought(self, before: dict[str, str | None], line: str) -> dict[str, str | None]:
+        commands = [command for command in parse(line).commands if command.program != "cd"]
+        if not (before and any(command.brings_files for command in commands)):
+            return before
+        if all(
+            command.brings_files or command.plain.startswith(("git status", "git log", "git fetch"))
+            for command in commands
+        ):
+            return {}
+        git, present = self.tree.repository, [path for path in before if (self.tree.base / path).is_file()]
+        blobs = git.ask("hash-object", "--stdin-paths", stdin="".join(f"{self.tree.base / it}\n" for it in present))
+        kinds = git.ask("cat-file", "--batch-check=%(objecttype)", stdin=f"{blobs}\n").split("\n")
+        is_staging = any(command.plain.startswith(("git add", "git commit")) for command in commands)
+        known = {path for path, kind in zip(present, kinds, strict=False) if kind == "blob" and not is_staging}
+        return {path: text for path, text in before.items() if path not in known}

@@ -1,0 +1,103 @@
+"""Registering the guards with another agent, or with git."""
+
+import json
+import re
+from collections.abc import Iterator
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from sprag.errors import UsageError
+from sprag.ratchet.agents.base import OtherAgent
+from sprag.util.git import Repository
+from sprag.util.paths import child, read_document
+
+_MISSING = "Sprag is not on PATH, so the rules of this project cannot be applied. Install sprag-harness."
+# Where a program is missing, these agents go on in silence. Status 2 blocks, which at a stop would trap the agent.
+_OR_ELSE = "command -v sprag >/dev/null || {{ echo '" + _MISSING + "' >&2; exit {status}; }}; "
+_OURS = re.compile(r"sprag hook|command -v sprag .*; sprag hook")
+_GIT_HOOKS = {"pre-commit": "sprag check --staged", "commit-msg": 'sprag check --message "$1"'}
+
+
+def register(agent: OtherAgent, root: Path) -> Iterator[str]:
+    """Add the hook to the agent's settings, and give it the skill for drafting guards."""
+    paths = [_inside(root, name) for name in agent.settings]
+    for path, (before, settings) in [(path, _with_hooks(agent, path)) for path in paths]:
+        if settings == (read_document(path) if before else {}):
+            yield f"Kept {path}, which has `sprag hook` already."
+        else:
+            _write_in_its_layout(path, before, settings)
+            yield f"Added `sprag hook` to {path}."
+        if ".local." in path.name:
+            _keep_out_of_git(root, path)
+    if not (skill := _inside(root, f"{agent.skills}/sprag-adopt/SKILL.md")).exists():
+        skill.parent.mkdir(parents=True, exist_ok=True)
+        skill.write_bytes(files("sprag.ratchet").joinpath("skill.md").read_bytes())
+        yield f'Wrote {skill}. To have {agent.title} draft guards, tell it "adopt our rules with Sprag".'
+    yield f"{agent.to_accept} Whoever lacks `sprag` is told so, and their agent can change nothing until they have it."
+
+
+def _inside(root: Path, name: str) -> Path:
+    path = root
+    for part in name.split("/"):
+        path = child(path, part) or path / part
+    if not path.resolve().is_relative_to(root):
+        raise UsageError(f"{path} is a link that leads out of the project, so Sprag won't write to it.")
+    return path
+
+
+def _with_hooks(agent: OtherAgent, path: Path) -> tuple[bytes, Any]:
+    before = path.read_bytes() if path.exists() else b""
+    settings = read_document(path) if before else {}
+    try:
+        for event, (moment, matcher) in agent.events.items():
+            command = _OR_ELSE.format(status=2 if moment == "before" else 1) + "sprag hook"
+            groups = settings.setdefault("hooks", {}).setdefault(event, [])
+            ours = [it for group in groups for it in group.get("hooks", []) if "sprag hook" in it.get("command", "")]
+            for handler in (it for it in ours if _OURS.fullmatch(it["command"])):
+                handler["command"] = command
+            if not ours:
+                groups.append(
+                    ({"matcher": matcher} if matcher else {}) | {"hooks": [{"type": "command", "command": command}]}
+                )
+    except (AttributeError, TypeError):
+        raise UsageError(f"{path}: `hooks` must map each event to a list. The file was not changed.") from None
+    return before, settings
+
+
+def _write_in_its_layout(path: Path, before: bytes, settings: Any) -> None:
+    indent = re.search(rb'^([ \t]+)"', before, re.MULTILINE)
+    text = json.dumps(settings, indent=indent[1].decode() if indent else 2, ensure_ascii=False) + "\n"
+    path.parent.mkdir(exist_ok=True)
+    encoding = "utf-8-sig" if before.startswith(b"\xef\xbb\xbf") else "utf-8"
+    path.write_bytes(text.replace("\n", "\r\n" if b"\r\n" in before else "\n").encode(encoding, "backslashreplace"))
+
+
+def _keep_out_of_git(root: Path, path: Path) -> None:
+    repository = Repository.at(root)
+    if repository.folders and not repository.ask("check-ignore", "--no-index", str(path)):
+        (exclude := repository.folders[-1] / "info/exclude").parent.mkdir(exist_ok=True)
+        with exclude.open("a", encoding="utf-8") as file:
+            file.write(f"\n/{path.relative_to(root)}\n")
+
+
+def register_with_git(root: Path) -> Iterator[str]:
+    """Write git's hooks. One that exists is never changed: the user is given the line to add."""
+    repository = Repository.at(root)
+    if not repository.folders:
+        raise UsageError(f"{root} is not a git repository, so it has no hooks.")
+    folder = (root / repository.ask("rev-parse", "--git-path", "hooks")).resolve()
+    is_shared = not any(folder.is_relative_to(top) for top in (root, *repository.folders))
+    for name, command in _GIT_HOOKS.items():
+        path, entry = folder / name, command.removesuffix(' "$1"')
+        if path.is_file() and command.encode() in path.read_bytes():
+            yield f"Kept {path}, which has `{command}` already."
+        elif path.exists() and child(root, ".pre-commit-config.yaml"):
+            yield f"Kept {path}. In .pre-commit-config.yaml, add a local hook that runs: {entry}"
+        elif path.exists() or is_shared:
+            yield f"Left {path} alone{', since other projects share it' * is_shared}. Add this line to it: {command}"
+        else:
+            folder.mkdir(exist_ok=True)
+            path.write_text(f"#!/bin/sh\n{_OR_ELSE.format(status=1)}{command}\n")
+            path.chmod(0o755)
+            yield f"Wrote {path}, which runs `{command}`."
