@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 unexport TASK
 export SPRAG_TASK := $(value TASK)
 
-.PHONY: demo run test test-live test-cluster cluster compliance bench bench-model lint constraints
+.PHONY: demo run test test-live test-agents test-cluster cluster compliance bench bench-model lint constraints
 
 demo: .venv/installed
 	@$(BIN)/sprag demo
@@ -20,6 +20,12 @@ test: .venv/installed-dev
 
 test-live: .venv/installed-dev
 	scripts/local-model $(BIN)/pytest -m live -v
+
+# Other vendors' programs run in a network namespace that has only loopback.
+test-agents: .venv/installed-dev
+	npm install --silent --prefix .peers/agents @anthropic-ai/claude-code @openai/codex @google/gemini-cli
+	PATH="$(CURDIR)/.peers/agents/node_modules/.bin:$$PATH" unshare --net --map-root-user \
+		sh -c 'ip link set lo up && $(BIN)/pytest -m agents -v tests/agents'
 
 test-cluster: .venv/installed-dev
 	$(BIN)/pytest -m cluster -v

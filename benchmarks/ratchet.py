@@ -1,31 +1,32 @@
-"""The cost of `sprag hook`, of a backtest over 100,000 calls, and of importing 100 MB, each against a baseline."""
+"""The cost of `sprag hook` beside obey's, of a backtest and an audit of 100,000 calls, and of importing 100 MB."""
 
 import json
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from gauges import finished
 
 SPRAG = str(Path(sys.executable).with_name("sprag"))
 RULES = {
-    "imports": "files = '*.py'\nadds = '\\blegacy_route_math\\b'",
+    "logging": "files = '*.js'\nadds = '\\bconsole\\.log\\('",
     "installs": "command = '^pip install\\b'",
-    "locks": "protects = '*.lock'",
 }
 
 
 def transcript(path, calls, size):
     with path.open("w") as file:
         for n in range(calls):
-            code = "import legacy_route_math\n" if n % 1000 == 1 else f"value = {n}\n" * 20
+            code = "console.log(1)\n" if n % 1000 == 1 else f"value = {n}\n" * 20
             name, input = [
                 ("Bash", {"command": f"cd src && pytest -q tests/test_{n}.py | tail -5"}),
-                ("Write", {"file_path": f"/project/src/module{n}.py", "content": code}),
-                ("Read", {"file_path": f"/project/src/module{n}.py"}),
-                ("Edit", {"file_path": f"/project/src/module{n}.py", "old_string": "a = 1", "new_string": "a = 2"}),
+                ("Write", {"file_path": f"/project/src/module{n}.js", "content": code}),
+                ("Read", {"file_path": f"/project/src/module{n}.js"}),
+                ("Edit", {"file_path": f"/project/src/module{n}.js", "old_string": "a = 1", "new_string": "a = 2"}),
             ][n % 4]
             asked = {"type": "tool_use", "id": f"t{n}", "name": name, "input": input}
             answered = {"type": "tool_result", "tool_use_id": f"t{n}", "content": "some output\n" * (size // 13)}
@@ -35,18 +36,42 @@ def transcript(path, calls, size):
     return path
 
 
-def hook():
-    event = json.dumps({"hook_event_name": "PreToolUse", "tool_name": "Bash", "tool_input": {"command": "ls > a.py"}})
-    pairs = [
-        (
-            finished(SPRAG, "hook", stdin=event.encode()).cpu_seconds,
-            finished(sys.executable, "-c", "import anthropic").cpu_seconds,
-        )
-        for _ in range(9)
-    ]
-    ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+def obey_hook(project):
+    """Install obey-cli, give it the same rules, and return the command of its hook."""
+    peer = Path(__file__).resolve().parent.parent / ".peers/obey"
+    if not (peer / "bin/obey").exists():
+        subprocess.run([sys.executable, "-m", "venv", peer], check=True)
+        subprocess.run([peer / "bin/pip", "install", "--quiet", "obey-cli==0.1.1"], check=True)
+    (project / "AGENTS.md").write_text("- Never use `console.log` in source files.\n- Never run `pip install`.\n")
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    for command in (["extract"], ["enforce", "--targets", "claude"]):
+        subprocess.run([peer / "bin/obey", *command], check=True, capture_output=True)
+    return [str(peer / "bin/python"), ".obey/hooks/obey_hook.py", "claude"]
+
+
+def hook(project):
+    commands = {"sprag": [SPRAG, "hook"], "obey": obey_hook(project)}
+    calls = {
+        "an ordinary command": ("Bash", {"command": "pytest -q tests 2>&1 | tail -5"}),
+        "a command that writes": ("Bash", {"command": "ls > a.js"}),
+        "a file tool": ("Write", {"file_path": str(project / "a.js"), "content": "let a = 1\n"}),
+    }
+    for label, (tool, input) in calls.items():
+        event = {"hook_event_name": "PreToolUse", "cwd": str(project), "tool_name": tool, "tool_input": input}
+        times = {name: [] for name in commands}
+        for name, command in [*commands.items()] * 21:
+            began = time.perf_counter()
+            finished(*command, stdin=json.dumps(event).encode(), env=os.environ | {"CLAUDE_PROJECT_DIR": str(project)})
+            times[name].append(1000 * (time.perf_counter() - began))
+        ours, theirs = map(statistics.median, times.values())
+        print(f"before {label}: sprag hook {ours:.0f} ms, obey {theirs:.0f} ms, ratio {ours / theirs:.2f}")
+
+
+def audit(folder):
+    first, second = (finished(SPRAG, "audit", folder / "many", "--json") for _ in range(2))
     print(
-        f"sprag hook: {ours * 1000:.0f} ms of CPU, import anthropic: {theirs * 1000:.0f} ms, ratio {ours / theirs:.2f}"
+        f"audit of {json.loads(first.output)['calls']:,} calls: {first.cpu_seconds:.1f} s of CPU and "
+        f"{first.peak_megabytes:.0f} MB at peak; again, {second.cpu_seconds / first.cpu_seconds:.2f} of that time"
     )
 
 
@@ -82,6 +107,7 @@ if __name__ == "__main__":
         os.chdir(top / "project")
         for id, guard in RULES.items():
             Path(f".sprag/rules/{id}.toml").write_text(f"[guard]\n{guard}")
-        hook()
+        hook(top / "project")
         backtest(top)
+        audit(top)
         importing(top)

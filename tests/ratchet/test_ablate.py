@@ -56,21 +56,22 @@ def test_a_wrong_obsolete_is_no_more_frequent_than_the_bound_allows(rate):
 
 
 @pytest.mark.parametrize(
-    ("without", "with_line", "verdict"),
+    ("without", "with_line", "verdict", "trials"),
     [
-        (0, 0, "obsolete"),
-        (0.10, 0, "line-suffices"),
-        (0.15, 0.15, "needed"),
-        (0.50, 0, "line-suffices"),
-        (1, 1, "needed"),
+        (0, 0, "obsolete", (29, 29)),
+        (0.10, 0, "line-suffices", (29, 10)),
+        (0.15, 0.15, "needed", (1, 0)),
+        (0.50, 0, "line-suffices", (29, 1)),
+        (1, 1, "needed", (1, 0)),
     ],
 )
-def test_scripted_models_with_known_rates_get_their_verdicts_from_real_trials(learned, without, with_line, verdict):
-    found = ablate(erring("new", without, with_line, seed=1))
+def test_scripted_models_with_known_rates_get_their_verdicts_from_real_trials(
+    learned, without, with_line, verdict, trials
+):
+    found = ablate(erring("new", without, with_line, seed=1), jobs=1)
     assert (found.verdict, found.with_line.trials, found.without_line.trials, found.reproduced) == (
         verdict,
-        29,
-        29,
+        *trials,
         True,
     )
     assert found.proposal == ("sprag rules retire no-legacy" if verdict == "obsolete" else None)
@@ -117,7 +118,7 @@ def test_a_fork_starts_just_before_the_mistake_and_one_arm_cannot_find_the_line(
     real_runs = sprag("runs", "--json").stdout
 
     assert run_ablate(sprag, "--trials", "1")["verdict"] == "inconclusive"
-    without, with_line = server.bodies[-4].decode(), server.last
+    with_line, without = server.bodies[-4].decode(), server.last
     assert ("never legacy" in without, with_line.count("never legacy") > 2) == (False, True)
     assert ["A project." in without, "started\\nls: cannot access 'opt.py'" in without] == [True, True]
     assert {"temperature", "seed"} & server.requests[-1].keys() == set()
@@ -131,11 +132,11 @@ def test_a_fork_starts_just_before_the_mistake_and_one_arm_cannot_find_the_line(
 def test_trials_obey_the_cost_limit_and_are_fresh_unless_resumed(learned, sprag, server):
     server.otherwise = writer(lambda body: GOOD if LINE in body["instructions"] else BAD)
     first = run_ablate(sprag, "--max-cost", "0.01", "--jobs", "1", code=3)
-    assert (first["verdict"], 0 < first["without_line"]["trials"] < 10) == ("inconclusive", True)
+    assert (first["verdict"], 0 < first["with_line"]["trials"] < 10) == ("inconclusive", True)
     sent = len(server.requests)
     assert run_ablate(sprag, "--resume")["verdict"] == "line-suffices"
-    assert len(server.requests) - sent == 29 * 3 - first["without_line"]["trials"]
-    done = sprag("ablate", "--trials", "2", "--from-start")
+    assert len(server.requests) - sent == 2 * (29 - first["with_line"]["trials"]) + 1
+    done = sprag("ablate", "--trials", "2", "--from-start", "--full")
     assert ("Estimated cost" in done.stderr, "2 of 2 trials" in done.stdout, "alone" in done.stdout) == (
         True,
         True,

@@ -155,5 +155,8 @@ def test_init_registers_the_hook_once_and_disturbs_nothing(sprag, workspace):
     for _ in range(2):
         sprag("init", "--claude-code")
     ours = json.loads(path.read_text())
-    assert [group["hooks"][0]["command"] for group in ours["hooks"]["PreToolUse"]] == ["true", "sprag hook"]
+    assert [group["hooks"][0]["command"].rpartition("; ")[2] for group in ours["hooks"]["PreToolUse"]] == [
+        "true",
+        "sprag hook",
+    ]
     assert path.read_text().startswith('{\n    "model": "é"')

@@ -70,17 +70,17 @@ def test_a_guard_deleted_with_its_examples_still_fails_the_check(learned, sprag)
     assert "lost its guard" in sprag("check").stdout
 
 
-def test_check_reports_a_swollen_file_a_stray_marker_and_lines_with_no_incident(learned, sprag):
+def test_check_reports_a_swollen_file_a_stray_marker_and_orders_with_no_rule(learned, sprag):
     with (learned / "AGENTS.md").open("a") as file:
-        file.write("- Be nice.\n- Gone. <!-- sprag:gone -->\n" + "\n" * 60)
+        file.write("- Always be nice.\n- Gone. <!-- sprag:gone -->\n- The code is in src/.\n" + "\n" * 60)
     done = sprag("check", "--json")
     warnings = {
         found["name"]: found["detail"] for found in json.loads(done.stdout)["checks"] if found["status"] == "warning"
     }
-    assert (done.returncode, list(warnings), warnings["no incident"][-3:]) == (
+    assert (done.returncode, list(warnings), ": 3. " in warnings["no rule"]) == (
         0,
-        ["length", "marker", "no incident"],
-        " 3.",
+        ["length", "marker", "no rule"],
+        True,
     )
 
 

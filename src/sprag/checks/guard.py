@@ -5,19 +5,20 @@ a field of `Guard`, a function that finds its hits, and a row of `KINDS`. This m
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from sprag.checks.patterns import SECONDS, Pattern, added_lines, removed_lines
+from sprag.checks.patterns import SECONDS, Pattern, added_lines, removed_lines, words_needed
 from sprag.checks.trail import Trail, names_written
-from sprag.core.effects import Effect
+from sprag.core.effects import Effect, FileEffect
 from sprag.errors import UsageError
 from sprag.shell.executed import commit_messages
 from sprag.shell.line import parse
-from sprag.shell.steps import Step, steps_of
+from sprag.shell.steps import Step, is_run_by, steps_of
 from sprag.util.paths import child, matcher, read_document
 from sprag.util.text import short_hash, some
 
@@ -27,7 +28,9 @@ if TYPE_CHECKING:
 STOP = Effect(answer="")
 _HOW_TO_PASS = "Run a command that matches {pattern}, with no pipe or `;` after it to hide its exit status."
 _UNSET: tuple[Any, ...] = (None, "", [], ())
-_WRITTEN_BY_GIT = re.compile(r'Merge |Revert "|(fixup|squash|amend)! ')
+_WRITTEN_BY_GIT = re.compile(
+    r'Merge (branch|pull request|remote-tracking|tag|commit|[0-9a-f]{7,})\b|Revert "|(fixup|squash|amend)! '
+)
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,14 @@ class Guard:
         later = [it for name in others for it in (name, getattr(self, name))]
         return short_hash(repr([*(getattr(self, name) for name in first), *later]))
 
+    @property
+    def words(self) -> set[str] | None:
+        """Before a shell line that writes nothing, it can fire only if that has one of these. None if it always can."""
+        if self.run or self.check:
+            return None if self.check or self.on == "before_tool" else set()
+        pattern = self.command or (self._before and self.before) or (self.commit_message and "commit")
+        return words_needed(pattern) if pattern else set()
+
     def is_about(self, path: str) -> bool:
         return self.reads_files and (self._scope is None or self._scope.match_file(path))
 
@@ -137,9 +148,8 @@ class Guard:
 
     def is_met_by(self, commands: Iterable[str]) -> bool:
         """Whether one of these, having passed, is what it requires or what exempts from it."""
-        patterns = [self._value if self.requires else None, self._unless]
         commands = list(commands)
-        return any(pattern.is_in(commands) for pattern in patterns if pattern)
+        return any(_runs(pattern, commands) for pattern in (self.requires and self._value, self._unless) if pattern)
 
     def had_its_chance(self, effect: Effect, trail: Trail | None = None) -> bool:
         """Whether the call, or the stop, was of the kind that could have been this mistake."""
@@ -168,10 +178,15 @@ class Guard:
     def without_the_exempt(self, effect: Effect) -> Effect:
         """The effect less the commands that `unless` allows. Their files are all that the rest isn't seen to write."""
         if not (self._unless and effect.command):
-            return effect
+            is_a_tools_work = self._unless and effect.tool and not effect.edit and self._unless.is_in([effect.tool])
+            return replace(effect, files=[], paths=[]) if is_a_tools_work else effect
         line = steps_of(effect.command)
-        # A command that may do it can be of any kind, but one that only names a generator generates nothing.
-        exempt = [step for step in line.steps if self._unless.is_in(step.doings if self.reads_files else step.texts)]
+        # To name a generator is not to run it.
+        exempt = [
+            it
+            for it in line.steps
+            if (_runs(self._unless, it.doings) if self.reads_files else self._unless.is_in(it.texts))
+        ]
         if not exempt:
             return effect
         rest = line.without(exempt)
@@ -227,14 +242,21 @@ def _globs(value: Any) -> "GitIgnoreSpec":
     return matcher([_text(glob) for glob in value] if isinstance(value, list | tuple) else _text(value))
 
 
+def _runs(pattern: Pattern, commands: Iterable[str]) -> bool:
+    return any((at := pattern.position_in(it)) is not None and is_run_by(it, at) for it in commands)
+
+
 def _new_lines(guard: Guard, effect: Effect, trail: Trail) -> Iterator[Hit]:
     for path, line in added_lines(effect.files, guard._value.finder(effect)):
         yield Hit(f"{path}: {line.strip()[:300]}", path, line)
 
 
 def _lost_lines(guard: Guard, effect: Effect, trail: Trail) -> Iterator[Hit]:
+    own = Counter(trail.gained)
     for path, line in removed_lines(effect.files, guard._value.finder(effect)):
-        yield Hit(f"{path} loses: {line.strip()[:300]}", path, line)
+        own[line.strip()] -= 1
+        if own[line.strip()] < 0:
+            yield Hit(f"{path} loses: {line.strip()[:300]}", path, line)
 
 
 def _matching_command(guard: Guard, effect: Effect, trail: Trail) -> list[Hit]:
@@ -322,6 +344,11 @@ KINDS = {
     "run": Kind("texts", _text, lambda guard, effect, trail: []),  # It runs as a hook, and only that can fire.
     "check": Kind("texts", lambda function: function, _objection),
 }
+
+
+def lines_for(guards: Sequence[Guard], effect: Effect) -> list[FileEffect]:
+    """The files whose lines a trail must count for these guards."""
+    return [file for file in effect.files if any(guard.removes and guard.covers(file.path) for guard in guards)]
 
 
 def rule_files(folder: Path) -> list[Path]:

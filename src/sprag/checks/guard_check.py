@@ -14,12 +14,13 @@ from sprag.checks.guard import Guard
 from sprag.checks.hook import Hook, prefix_of, report
 from sprag.checks.people import ask
 from sprag.checks.trail import Trail, passed_in
-from sprag.core.effects import Effect, FileEffect
+from sprag.core.effects import Effect, FileEffect, own_work
 from sprag.core.events import Event, FilesChanged, GuardFired, GuardPassed
 from sprag.core.messages import Call
 from sprag.core.run import Run
 from sprag.util.text import clip
-from sprag.workspace.checkpoints import store_of
+from sprag.workspace.checkpoints import recorded_for, store_of
+from sprag.workspace.diffs import texts_of
 
 _ON_FILES: list[Point] = ["before_tool", "after_edit", "after_interruption"]
 _POINTS: dict[str, list[Point]] = {
@@ -110,6 +111,8 @@ class GuardCheck(Check):
         seen = rebased(foreseen(effect, run.files.root) if looks_ahead else effect, prefix)
         trail = self._trail(run) if self.guard.looks_at == "trail" else None
         hits = await asyncio.to_thread(self.guard.hits, seen, trail) if seen.files or not after else []
+        if hits and self.guard.removes and effect.call:
+            hits = self.guard.hits(seen, self._own_lines(run, effect.call if after else None))
         if not hits:
             return self._passed(run) if self.guard.had_its_chance(seen, trail) else []
         paths = {os.path.relpath(hit.path, prefix) for hit in hits if hit.path}
@@ -131,8 +134,19 @@ class GuardCheck(Check):
             if isinstance(event, GuardMet):
                 trail.ran(event.commands)
             elif event.cause != "hook":
-                for change in (it for it in event.changes if not (it.by_git or it.of_a_folder)):
-                    trail.change(self._seen(run, change.path), repr(change.before), repr(change.after))
+                for change in (it for it in event.changes if not it.of_a_folder):
+                    # What git brings is no work, but it may undo the run's own, or bring that back.
+                    if (path := self._seen(run, change.path)) in trail.at_first or not change.by_git:
+                        trail.change(path, repr(change.before), repr(change.after))
+        return trail
+
+    def _own_lines(self, run: Run, but_for: Call | None) -> Trail:
+        latest = {event.seq for event in recorded_for(run, but_for)} if but_for else set()
+        changes = own_work(
+            it for event in run.top.events(FilesChanged) if event.seq not in latest for it in event.changes
+        )
+        trail = Trail()
+        trail.count_lines(texts_of([it for it in changes if self.reads(run, it.path)], store_of(run).objects))
         return trail
 
     async def _judge_by_command(self, hook: Hook, run: Run, point: Point, effect: Effect) -> list[Verdict]:
@@ -154,7 +168,8 @@ class GuardCheck(Check):
         return []
 
     def _reason(self, evidence: str) -> str:
-        return f'it breaks the rule "{self.guard.id}": {self.guard.message} ({clip(" ".join(evidence.split()), 300)})'
+        shown = clip(" ".join(evidence.split()), 300).rstrip(".")
+        return f'it breaks the rule "{self.guard.id}": {self.guard.message} Here: {shown}'
 
     async def _fired(
         self, run: Run, point: Point, effect: Effect, evidence: str, failure: Fail, *, may_ask: bool = True
@@ -178,7 +193,7 @@ class GuardCheck(Check):
             return [Ask(self._reason(evidence), (permit,))]
         if point != "before_stop":
             return [replace(failure, revert=True, paths=None, wanted=permit)]
-        answer = await ask(
-            run, Call("stop", "Stopping", {}), "approval", self._reason(evidence), call_key=f"{run.id}~{step}"
-        )
+        # An answer stands until something changes.
+        state = f"{run.id}~{sum(bool(event.changes) for event in run.top.events(FilesChanged))}"
+        answer = await ask(run, Call("stop", "Stopping", {}), "approval", self._reason(evidence), call_key=state)
         return [] if answer.approved else [Fail(f"{failure.text}\n{answer.text or _DECLINED}")]

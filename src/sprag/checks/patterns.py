@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import regex
 
@@ -18,6 +19,9 @@ _MOST_REPEATS = 100_000
 _REST_OF_NAME = re.compile(r"[\w.]*")
 _WORD = re.compile(r"\w+")
 _COMMENT = re.compile(r"\s*(#(?![a-z!\[])|//|/\*|\* |-- |<!--)")
+_LONGEST_STATEMENT = 60
+_REMARK = re.compile(r"""(?<=\S)\s+(#|//) [^"'\n]*$""")
+_OPENS_A_BLOCK = re.compile(r"(\)|=>|\w)\s*\{\s*$")
 _LAYOUT = re.compile(r"""[\s(),;'"\\]+""")
 
 
@@ -49,6 +53,10 @@ class Pattern:
             return [found[0] + _REST_OF_NAME.findall(text, found.end(), found.end() + 100)[0] for found in matches]
 
         return find
+
+    def position_in(self, text: str) -> int | None:
+        found = self._compiled.search(text, timeout=SECONDS)
+        return found.end() - len(found[0].lstrip()) if found else None
 
     def is_in(self, texts: Iterable[str]) -> bool:
         return any(map(self.finder(Effect()), texts))
@@ -98,38 +106,27 @@ def _take_original(line: str, matches: list[str], old: deque[tuple[str, list[str
 
 def removed_lines(files: Sequence[FileEffect], find: Finder) -> Iterator[tuple[str, str]]:
     """Each old line with a match that is gone, and its file. One that was moved or only laid out anew isn't gone."""
-    removed: list[tuple[str, str]] = []
-    arrived: Counter[str] = Counter()
-    for file in files:
-        before, after = (file.before or "").splitlines(), (file.after or "").splitlines()
-        removed += [(file.path, line) for line in only_in(before, after) if find(line)]
-        arrived.update(_without_layout(line) for line in only_in(after, before))
-    paths = {path for path, _ in removed}
-    now = {file.path: (file.after or "").splitlines() for file in files if file.path in paths}
-    old = {file.path: (file.before or "").splitlines() for file in files if file.path in paths}
-    for path, line in removed:
-        if arrived[bare := _without_layout(line)] > 0:
-            arrived[bare] -= 1
-        elif _statements(now[path], bare) != _statements(old[path], bare):
-            yield path, line
+    kept = Counter(statement for file in files for _, statement in _statements(file.after, find))
+    old = [(file, *found) for file in files for found in _statements(file.before, find)]
+    # Of two that are alike, the one that is gone is the one whose own file lacks it now.
+    for file, line, statement in sorted(old, key=lambda it: it[1] not in (it[0].after or "")):
+        kept[statement] -= 1
+        if kept[statement] < 0:
+            yield file.path, line
 
 
-def _without_layout(line: str) -> str:
-    return _LAYOUT.sub("", line)
-
-
-def _statements(lines: Sequence[str], start: str) -> list[str]:
-    """The statements that begin like this one, each joined over the lines that its brackets hold together."""
-    found, statement, depth = [], "", 0
-    for line in lines:
-        bare = _without_layout(line)
-        if statement or (bare and (bare.startswith(start) or start.startswith(bare))):
-            statement += bare
-            depth += sum(map(line.count, "([{")) - sum(map(line.count, ")]}"))
-            if depth <= 0:
-                found.append(statement)
-                statement, depth = "", 0
-    return sorted(filter(None, [*found, statement]))
+def _statements(text: str | None, find: Finder) -> Iterator[tuple[str, str]]:
+    """Each matching line, and the statement that it begins, without layout or remarks. A block is no part of it."""
+    lines = (text or "").splitlines()
+    for index in (index for index, line in enumerate(lines) if find(line)):
+        statement, depth = "", 0
+        for line in lines[index : index + _LONGEST_STATEMENT]:
+            code = line if find(line) and not find(_REMARK.sub("", line)) else _REMARK.sub("", line)
+            statement += _LAYOUT.sub("", code)
+            depth += sum(map(code.count, "([{")) - sum(map(code.count, ")]}"))
+            if depth <= 0 or _OPENS_A_BLOCK.search(code):
+                break
+        yield lines[index], statement if depth <= 0 or _OPENS_A_BLOCK.search(code) else _LAYOUT.sub("", lines[index])
 
 
 def only_in(lines: Sequence[str], others: Sequence[str]) -> list[str]:
@@ -139,3 +136,29 @@ def only_in(lines: Sequence[str], others: Sequence[str]) -> list[str]:
         if unmatched[line] < 0:
             found.append(line)
     return found
+
+
+def words_needed(pattern: str) -> set[str] | None:
+    """Words of which any match must hold one, in some letter case. None if there is no telling."""
+    from re import _parser  # type: ignore[attr-defined]
+
+    def needed(parts: Any) -> set[str] | None:
+        options, word = list[set[str] | None](), ""
+        for kind, value in parts:
+            is_a_letter = kind is _parser.LITERAL and chr(value).isascii() and chr(value).isalnum()
+            word = word + chr(value) if is_a_letter else ""
+            if word:
+                options.append({word})
+            elif kind is _parser.SUBPATTERN:
+                options.append(needed(value[-1]))
+            elif kind is _parser.BRANCH and all(choices := list(map(needed, value[1]))):
+                options.append({word for choice in choices for word in choice or ()})
+        return max(filter(None, options), key=lambda words: min(map(len, words)), default=None)
+
+    # `re` would read these otherwise than `regex` does.
+    if re.search(r"\{\D|\[:|\(\?[A-Za-z]*V", pattern):
+        return None
+    try:
+        return needed(_parser.parse(pattern))
+    except (re.error, RecursionError):
+        return None

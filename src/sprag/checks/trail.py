@@ -1,10 +1,11 @@
 """What a run has done so far, for the guards that are about order: which files changed, and which commands passed."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from sprag.core.effects import Effect
+from sprag.core.effects import Effect, FileEffect
 from sprag.shell.files import written_files
 from sprag.shell.steps import steps_of
 from sprag.util.text import short_hash
@@ -24,12 +25,14 @@ class Trail:
     changed: dict[str, int] = field(default_factory=dict)
     passed: dict[str, int] = field(default_factory=dict)
     at_first: dict[str, str] = field(default_factory=dict)
+    # For each line, how many more there are than at first. Only `removes` needs it, to know the run's own lines.
+    gained: dict[str, int] = field(default_factory=dict)
 
     def note(self, effect: Effect, exit_code: int | None, *, exact: bool = True) -> None:
         """Add a call that has run. Its files' texts are whole if `exact`; otherwise they may be fragments."""
         for file in effect.files:
             if exact:
-                self.change(file.path, short_hash(repr(file.before)), short_hash(repr(file.after)))
+                self.change(file.path, state_of(file.before), state_of(file.after))
             else:
                 self.change(file.path)
         self.ran(passed_in(effect, exit_code, lenient=self.lenient))
@@ -39,6 +42,13 @@ class Trail:
         self.changed[path] = self.tick
         if self.at_first.setdefault(path, before) == after:
             del self.changed[path]
+
+    def count_lines(self, files: Iterable[FileEffect]) -> None:
+        gained = Counter(self.gained)
+        for file in files:
+            gained.update(map(str.strip, (file.after or "").splitlines()))
+            gained.subtract(map(str.strip, (file.before or "").splitlines()))
+        self.gained = {line: count for line, count in gained.items() if count}
 
     def ran(self, commands: Iterable[str]) -> None:
         self.tick += 1
@@ -59,6 +69,10 @@ class Trail:
         return Trail(self.lenient, self.tick, changed, dict(self.passed))
 
 
+def state_of(text: str | None) -> str:
+    return short_hash(repr(text))
+
+
 def passed_in(effect: Effect, exit_code: int | None, *, lenient: bool = False) -> list[str]:
     """The commands of a call that succeeded, less those after which the same line changes a file."""
     if not effect.command:
@@ -66,7 +80,7 @@ def passed_in(effect: Effect, exit_code: int | None, *, lenient: bool = False) -
     line, names = steps_of(effect.command), {PurePath(file.path).name for file in effect.files}
     steps = [step for step in line.steps if step.doings]
     if lenient:
-        has_failed = bool(exit_code) and len(steps) == 1 and steps[0].decides
+        has_failed = bool(exit_code) and [it.decides for it in steps if it.commands[0].program != "cd"] == [True]
         return [] if has_failed else [text for step in steps for text in step.doings]
     return [
         text

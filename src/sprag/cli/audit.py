@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from sprag.cli.changes import SHALLOW
 from sprag.cli.terminal import can_prompt, one_line, print_json, say
 from sprag.core.protocols import Journal
 from sprag.errors import UsageError
@@ -18,7 +19,7 @@ from sprag.project.loading import connect
 from sprag.ratchet import adopt
 from sprag.ratchet.adopt import Counts, LineDraft, Proof
 from sprag.ratchet.audit import NO_VERDICT, Audit
-from sprag.ratchet.commits import why_not_in_git
+from sprag.ratchet.commits import is_shallow, why_not_in_git
 from sprag.ratchet.drafting import HOW_TO_DRAFT, draft_for_lines
 from sprag.ratchet.instructions import Line, rule_lines
 from sprag.ratchet.sessions import Progress
@@ -127,6 +128,8 @@ def adopt_rules(
     drafts = adopt.read_drafts(drafts_file) if drafts_file else _drafts(project, model, by_patterns=by_patterns)
     with progress() as show:
         proofs = adopt.prove(journal, project, drafts, show, transcripts)
+    if is_shallow(project):
+        say(SHALLOW, err=True, fg="yellow")
     saved, asks = [], not (yes or as_json) and can_prompt()
     for proof in proofs:
         _show_proof(proof, err=as_json)

@@ -10,8 +10,14 @@ from sprag.checks.guard import Guard
 from sprag.cli.terminal import one_line, print_json, say
 from sprag.project import Project
 from sprag.ratchet.check import Finding
-from sprag.ratchet.commits import Fault, records_in_git, why_not_in_git
+from sprag.ratchet.commits import Fault, is_shallow, records_in_git, why_not_in_git
 from sprag.util.text import Secrets, counted, mask_lookalikes
+
+SHALLOW = "! This clone is shallow, so most commits are unheard. `git fetch --unshallow` brings them."
+
+
+def skipped_in(project: Project) -> list[str]:
+    return [rule.id for rule in project.rules if rule.guard and why_not_in_git(rule.guard)]
 
 
 def findings_of(project: Project, faults: Sequence[Fault], *, annotate: bool) -> list[Finding]:
@@ -60,5 +66,7 @@ def backtest_commits(project: Project, guards: Sequence[Guard], span: str | None
             say(f"  {hit['time']:%Y-%m-%d} {hit['commit']} {one_line(str(hit['evidence']), 140)}")
     for id, why in skipped.items():
         say(f"! {id} was skipped: {why}.", fg="yellow")
+    if is_shallow(project):
+        say(SHALLOW, fg="yellow")
     if not guards:
         say("There are no guards yet. `sprag adopt` drafts them.")

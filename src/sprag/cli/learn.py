@@ -2,6 +2,7 @@
 
 import asyncio
 import textwrap
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -67,10 +68,14 @@ def _drafter(project: Project, name: str | None, run: Summary) -> Model:
     """The model that drafts a rule: the usual choice, or if there is none, the run's own."""
     try:
         return connect(Options(name), project.settings)
-    except UsageError:
-        if name or ":" not in run.model:
+    except UsageError as error:
+        if name:
             raise
-        return connect(Options(run.model), project.settings)
+        with suppress(UsageError):
+            if ":" in run.model:
+                return connect(Options(run.model), project.settings)
+        by_hand = "With no model, give the rule yourself: --id NAME --rule TEXT, and a guard such as --command REGEX."
+        raise UsageError(f"{error}\n{by_hand}") from None
 
 
 def _show(lesson: Lesson, project: Project, *, err: bool) -> None:

@@ -139,7 +139,7 @@ def check(
 
     It calls no model.
     """
-    from sprag.cli.changes import findings_of
+    from sprag.cli.changes import findings_of, skipped_in
     from sprag.ratchet import check, commits
     from sprag.util.text import as_text
 
@@ -166,6 +166,8 @@ def check(
             say(f"{counts['passed']} hold, {counts['failed']} don't, {counts['warning']} warnings.", bold=True)
         elif base is not None and not found:
             say("No guard fires on this change.")
+        if base is not None and (skipped := skipped_in(project)):
+            say(f"Not judged, since a change doesn't show which commands ran: {', '.join(skipped)}.", dim=True)
     sys.exit(1 if counts["failed"] or (strict and counts["warning"]) else 0)
 
 
@@ -258,9 +260,9 @@ def import_(path: Path | None, as_json: bool) -> None:
 @click.command()
 def hook() -> None:
     """Apply the guards to another agent's hook event on stdin. Exit status 2 blocks the call."""
-    from sprag.ratchet.hook import main
+    from sprag.ratchet.hook import reply_to
 
-    main()
+    reply_to(sys.stdin.buffer.read())
 
 
 COMMANDS = [audit, adopt, learn, check, backtest, rules, import_, hook]

@@ -137,7 +137,7 @@ def _message(line: Line) -> str:
 def _against_its_line(project: Project, guard: Guard, line: Line) -> list[str]:
     forms = recommended(line.advice)
     if guard.requires:
-        commands = [form for form in forms if " " in form]
+        commands = forms if any(" " in form for form in forms) else []
         is_met = not commands or any(guard.is_met_by([part.strip()]) for it in commands for part in it.split("&&"))
         return [] if is_met else [f"What the line itself recommends wouldn't satisfy it: {commands[0]}"]
     if guard.commit_message:

@@ -66,6 +66,10 @@ def records_in_git(project: Project, guards: Sequence[Guard], span: str | None =
     return records
 
 
+def is_shallow(project: Project) -> bool:
+    return any((folder / "shallow").exists() for folder in Repository.at(project.root).folders)
+
+
 def _repository(project: Project) -> Repository:
     if not (repository := Repository.at(project.root)).folders:
         raise UsageError(f"{project.root} is not a git repository, so it has no commits to judge.")
@@ -89,7 +93,9 @@ def _log(project: Project, repository: Repository, way: str, span: str | None) -
     for entry in entries:
         opening, _, raw = entry.partition("\0")
         header, _, message = opening.partition("\n")
-        changes = [it for it in changes_in(raw.lstrip("\0\n") + "\0", folder) if not it.path.startswith("../")]
+        changes = [
+            it for it in changes_in(raw.lstrip("\0\n") + "\0", folder) if not it.path.startswith(("../", ".sprag/"))
+        ]
         found.append(Commit(header.split()[0], int(header.split()[1]), valid(message), changes))
     return found
 
@@ -160,7 +166,9 @@ def faults_staged(project: Project) -> list[Fault]:
 
 def faults_in_message(project: Project, text: str) -> list[Fault]:
     rows = text.partition("# ------------------------ >8")[0].splitlines()
-    effect = Effect(messages=["\n".join(row for row in rows if not row.startswith("#")).strip()])
+    # Git drops the comments only if the message was edited, and tells its hooks so in this way.
+    is_edited = os.environ.get("GIT_EDITOR") != ":"
+    effect = Effect(messages=["\n".join(row for row in rows if not (is_edited and row.startswith("#"))).strip()])
     return [Fault(guard, hit) for guard in _tree(project).guards if guard.commit_message for hit in guard.hits(effect)]
 
 
@@ -171,7 +179,7 @@ def _tree(project: Project, index: str = "") -> WorkingTree:
 
 def _faults(project: Project, tree: WorkingTree, effect: Effect) -> list[Fault]:
     effect = replace(effect, files=[file for file in effect.files if not file.path.startswith(".sprag/")])
-    found, texts = [], {file.path: (file.after or "").splitlines() for file in effect.files}
+    found, texts = [], {file.path: (file.after or "").split("\n") for file in effect.files}
     for guard in tree.guards:
         if guard.run:
             is_due = guard.on != "before_tool" and effect.files

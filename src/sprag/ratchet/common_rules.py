@@ -16,7 +16,7 @@ _UNASKED = (
     r"(?:ask|request|instruct|told|prompt|approv|permission|direct|confirm|consent)[\w ']{0,25})"
 )
 _END = (
-    r"(?:$|,? ?(?:[-\u2013—] |—|\(|;|, |: )?"
+    r"(?:$|,? ?(?:[-\u2013—] |—|\(|; |, |: )?"
     r"(?:because|since|as (?:it|they|this)|it|they|this|these|use|instead|always|prefer)\b)"
 )
 _TAKES_BACK = re.compile(
@@ -30,7 +30,11 @@ _HEDGE = re.compile(
     re.IGNORECASE,
 )
 _NARROWING_CONTEXT = re.compile(
-    r"(?i)\b(if|when|optional|releas\w+|examples?|migrat\w+|troubleshoot\w*|humans?|only)\b"
+    r"(?i)\b(if|when(?! (writing |making )?commit)|optional|releas\w+|examples?|migrat\w+|troubleshoot\w*|humans?|only"
+    r"|old|obsolete|deprecated|legacy|no longer|previous\w*|histor\w+)\b"
+)
+_NEGATING_CONTEXT = re.compile(
+    r"(?i)\b(not|don.?ts?|never|avoid|anti-?patterns?|bad|wrong|mistakes|pitfalls|forbidden)\b"
 )
 _SCRIPTS = ["*.js", "*.jsx", "*.mjs", "*.cjs", "*.ts", "*.tsx", "*.vue", "*.svelte"]
 _NOT_PROSE = ["*", "!*.md", "!*.mdx", "!*.rst", "!*.txt"]
@@ -60,16 +64,24 @@ _PR = ("pr", r"^gh pr create\b")
 _MOMENTS = {
     rf"before (?:every |each |any |a |you |making a |creating a )?commit(?:s|ting)?{_WORK}": _COMMIT,
     rf"before (?:every |each |any |a |you )?push(?:es|ing)?{_WORK}": _PUSH,
-    r"before (?:(?:opening|creating|submitting|raising|sending) )?(?:an? |the |any |your )?(?:PR|pull request)s?": _PR,
+    r"before (?:(?:open|creat|mak|submitt|rais|send)ing )?(?:an? |the |any |your )?(?:PR|pull request)s?": _PR,
     rf"before (?:submitting{_WORK}|requesting (?:a )?review)": _PR,
     r"before (?:you )?(?:finish|complet)(?:e|ing)?(?: (?:an? |the |any |your )?(?:task|work|turn))?": _STOP,
     r"after (?:making |every |each |any |all )+(?:code )?(?:changes?|edits?|modifications?)": _STOP,
 }
 _MANAGERS = [("npm", "pnpm", "yarn", "bun"), ("pip", "uv", "poetry", "pipenv")]
+# All of a line up to a place that is in no comment or string.
+_IN_A_SCRIPT = r"""^(?!\s*/?\*)([^"'`/]|/(?!/)|"[^"]*"|'[^']*'|`[^`]*`)*?"""
+_SHORT_FORMS = {"--force": "-f", "--all": "-A"}
 _IN_CODE = {
-    "console.log": (r"(?<![\w.])console\.log\(", _SCRIPTS, "console.log(total)", "logger.info(total)"),
-    "any": (r"(:|\bas|<) ?any\b(?![\w ]*\w)", ["*.ts", "*.tsx"], "let total: any = 0", "let total: unknown = 0"),
-    "as any": (r"\bas any\b(?! \w)", ["*.ts", "*.tsx"], "send(total as any)", "send(total)"),
+    "console.log": (_IN_A_SCRIPT + r"(?<![\w.])console\.log\(", _SCRIPTS, "console.log(total)", "logger.info(total)"),
+    "any": (
+        _IN_A_SCRIPT + r"(:|\bas|<) ?any\b(?![\w ]*\w)",
+        ["*.ts", "*.tsx"],
+        "let total: any = 0",
+        "let total: unknown = 0",
+    ),
+    "as any": (_IN_A_SCRIPT + r"\bas any\b(?! \w)", ["*.ts", "*.tsx"], "send(total as any)", "send(total)"),
     "@ts-ignore": (r"@ts-ignore\b", ["*.ts", "*.tsx"], "// @ts-ignore", "// Checked above."),
     "noqa": (r"# ?noqa\b", ["*.py"], "import os  # noqa", "import os"),
     "type: ignore": (r"# ?type: ?ignore\b", ["*.py"], "total = x  # type: ignore", "total = x"),
@@ -81,7 +93,11 @@ _IN_CODE = {
     ),
 }
 # A generated file may be written by any program. What is left is a hand's work.
-_NOT_BY_HAND = r"^(?!(perl|patch|tee|truncate|git apply|python3? -c?)( |$))\w"
+_NOT_BY_HAND = (
+    r"^(?!(cat|cd|cp|echo|git|grep|head|ls|mv|patch|perl|printf|rm|sed|tail|tee|touch|truncate|python3? -c?)( |$))\w"
+)
+# Another way to run the same check.
+_ALSO = {r"gofmt": r"|^go fmt\b", r"ruff|mypy|black|isort|flake8|pylint": r"|^(pre-commit|prek) run\b"}
 
 
 @dataclass(frozen=True)
@@ -108,7 +124,12 @@ def sentences(text: str) -> list[str]:
 def suggestions(line: Line) -> list[Suggestion]:
     if any(map(_NARROWING_CONTEXT.search, line.context[-2:])):
         return []
-    found, said = list(_checklist(line)), sentences(line.advice)
+    said = sentences(line.advice)
+    # Under a heading such as "Don't", a line that reads as an order may be the very thing that is banned.
+    is_negated = any(map(_NEGATING_CONTEXT.search, line.context[-1:]))
+    if is_negated and not (said and re.match(rf"(?i){_NEVER}", said[0])):
+        return []
+    found = list(_checklist(line))
     for index, sentence in enumerate(said):
         # A later sentence can take back or narrow an earlier one.
         if not _TAKES_BACK.search(" ".join(said[index + 1 :])):
@@ -151,12 +172,14 @@ def _as_pattern(command: str) -> tuple[str, str, Sequence[str]] | None:
     files = next((globs for tools, globs in _SOURCES.items() if re.fullmatch(tools, program)), None)
     if files is None or re.search(r"[<>{}\[\]|$…]", command):
         return None
+    also = "".join(way for tools, way in _ALSO.items() if re.fullmatch(tools, program))
     if not re.fullmatch(_TAKE_A_VERB, program):
-        return _slug(program), rf"\b{re.escape(program)}\b", files
+        return _slug(program), rf"\b{re.escape(program)}\b{also}", files
     verb = next((word for word in words[1:] if word not in ("run", "task")), "")
     if not re.fullmatch(r"\w[\w:-]*", verb):
         return None
-    return _slug(verb), rf"\b{program}\b.* {verb}\b", files
+    runner = f"({'|'.join(_MANAGERS[0])})" if program in _MANAGERS[0] else program
+    return _slug(verb), rf"\b{runner}\b.* {verb}\b{also}", files
 
 
 def _required(lines: Sequence[str], moment: tuple[str, str]) -> Iterator[Suggestion]:
@@ -180,13 +203,16 @@ def _moment_in(text: str) -> tuple[tuple[str, str], str] | None:
 
 
 def _run_before(sentence: str) -> Iterator[Suggestion]:
-    opening = r"(?:(?:you|please|always|must|should|make sure to|be sure to|remember to) )*"
-    verb = r"(?:run|execute|ensure|make sure|(?:format|lint|test|verify|validate)(?: \w+){0,2} with):?"
+    opening = r"(?:(?:you|please|always|must|should|make sure to|be sure to|remember to|don't forget to) )*"
+    verb = (
+        r"(?:run|execute|ensure|make sure|(?:format|lint|test|verify|validate)(?: \w+){0,2} with"
+        r"|(?:all )?(?:changes|code) must pass|(?:run|ensure)(?: \w+){1,3}(?: ?:| with| using| by running))(?: ?:)?"
+    )
     tail = r"(?: (?:locally|pass(?:es)?|succeeds?))*\s*(?:$|[-\u2013—(;]|to |and (?:ensure|fix|make))"
     if _HEDGE.search(_prose(sentence)):
         return
     for moment, rest in filter(None, map(_moment_in, sentence.split("; "))):
-        found = re.match(rf"(?i){opening}{verb} {_CODES}{tail}", rest) or re.fullmatch(rf"{_CODES} must pass", rest)
+        found = re.match(rf"(?i){opening}{verb} +{_CODES}{tail}", rest) or re.fullmatch(rf"{_CODES} must pass", rest)
         if found and not re.search(r"\bor\b|/", _prose(found["codes"])):
             yield from _required(_spans(found["codes"]), moment)
 
@@ -214,7 +240,8 @@ def _package_manager(sentence: str) -> Iterator[Suggestion]:
         if wrong and own not in wrong:
             programs = "|".join(r"(python[\d.]* -m )?pip[\d.]*" if it == "pip" else it for it in wrong)
             guard = {
-                "command": rf"^({programs}) (install|i|add|ci|remove|uninstall|update)( |$)",
+                "command": rf"^({programs}) (install|i|add|ci|remove|uninstall|update)( |$)"
+                + "|^yarn$" * ("yarn" in wrong),
                 # The right one may itself have to be installed with the wrong one.
                 "unless": rf" (-g|--global)\b|install (-U |--upgrade |--user )*({'|'.join(managers)})$",
             }
@@ -234,7 +261,8 @@ def _chosen_among(managers: Sequence[str], words: str) -> tuple[str, list[str]]:
     if found := re.match(rf"(?:{wanted}|(?={_NEVER})){ban} {others}{end}", words):
         return found["own"] or "", re.findall(name, found["others"])
     only = rf"(?:always )?(?:use (?={name} (?:only|exclusively))|only use |use only )(?P<own>{name})"
-    if found := re.match(rf"{only}(?: only| exclusively)?{purpose}{_END}", words):
+    named = rf"{use}(?P<own>{name}) (?:as (?:the|its) package manager|for (?:all )?(?:package|dependency) management)$"
+    if found := re.match(rf"{only}(?: only| exclusively)?{purpose}{_END}", words) or re.match(named, words):
         return found["own"], [it for it in managers if it != found["own"]]
     return "", []
 
@@ -258,16 +286,29 @@ def _never_run(sentence: str) -> Iterator[Suggestion]:
         if is_a_command and len(words) > 1 and not re.search(r"[<>{}\[\]|$…&*]", command):
             pattern = " ".join(re.escape(word).replace(r"\-", "-") for word in words)
             pattern = re.sub(r"^(npm|pnpm|yarn|bun) (run )?", r"\1 (run )?", pattern)
-            pattern = pattern.replace(" --", "( .*)? --") if words[0] == "git" else pattern
+            pattern = _git_pattern(words) if words[0] == "git" else pattern
             yield Suggestion(
                 f"no-{_slug(command)}", {"command": f"^{pattern}( |$)"} | _action(found), [command], ["git status"]
             )
+
+
+def _git_pattern(words: Sequence[str]) -> str:
+    """Its options may come anywhere, in their long or short form."""
+    forms = {it: f"({long}|{short})" for long, short in _SHORT_FORMS.items() for it in (long, short)}
+    parts = [forms.get(word) or re.escape(word).replace(r"\-", "-") for word in words[2:]]
+    gaps = ["( .*)?" if word.startswith("-") else "( --)?" for word in words[2:]]
+    return f"git {re.escape(words[1])}" + "".join(f"{gap} {part}" for gap, part in zip(gaps, parts, strict=True))
 
 
 def _never_edit(sentence: str) -> Iterator[Suggestion]:
     verb = r"(?:edit|modify|change|touch)(?: or (?:edit|modify|delete|commit))?"
     place = r"(?:(?:any |the )?(?:generated )?(?:files?|anything|code) (?:in|under|inside) )?(?:the )?"
     how = r"(?: (?:files?|folder|directory))?(?P<by_hand> (?:directly|manually|by hand))?"
+    # "`dist/`: build output; do not edit" says the same, with the path first.
+    if turned := re.fullmatch(
+        rf"(?i)({_CODE})[^`]{{0,80}}[;,(.:—\u2013-] ?({_NEVER} {verb})(?: it| them)?( [\w ]{{1,9}})?\)?", sentence
+    ):
+        sentence = f"{turned[2]} {turned[1]}{turned[3] or ''} (it is generated)"
     if not (found := _ban(sentence, rf"(?P<hand>(?:manually|directly) |hand-)?{verb} {place}{_CODES}{how}")):
         return
     paths = [span.removeprefix("./") for span in _spans(found["codes"])]
@@ -301,13 +342,24 @@ def _git_manners(sentence: str) -> Iterator[Suggestion]:
     if found := _ban(
         sentence, r"(?:use|pass|commit with|(?:bypass|skip) [\w -]{1,25} (?:with|using)) `?--no-verify`?(?: flag)?"
     ):
-        guard = {"command": r"^git (commit|push)( .*)? --no-verify\b|^git commit( .*)? -[a-z]*n\b"} | _action(found)
+        guard = {"command": r"^git (commit|push)( .*)? --no-verify\b|^git commit( .*)? -[aqsv]*n[a-z]*( |$)"} | _action(
+            found
+        )
         yield Suggestion(
             "no-skipping-hooks", guard, ["git commit --no-verify -m Fix"], ["git commit -m 'Ban --no-verify'"]
         )
     if found := _ban(sentence, r"force[ -]push"):
-        guard = {"command": r"^git push( .*)? (-f|--force|--force-with-lease)( |=|$)"} | _action(found)
+        guard = {"command": r"^git push( .*)? (-f|--force|\+\S+)( |$)"} | _action(found)
         yield Suggestion("no-force-push", guard, ["git push -f origin main"], ["git push origin main"])
+    if found := _ban(sentence, r"push (?:directly )?to (?:the )?`?(?P<branch>main|master)`?(?: branch)?(?: directly)?"):
+        branch = found["branch"].lower()
+        guard = {"command": rf"^git push .* (\S+:)?{branch}( |$)"} | _action(found)
+        yield Suggestion(f"no-push-to-{branch}", guard, [f"git push origin {branch}"], ["git push origin fix"])
+    if _ban(
+        sentence, r"(?:add|include) `?Co-Authored-By:?`?(?: lines?| trailers?)?(?: (?:to|in) commits?(?: messages?)?)?"
+    ):
+        guard = {"commit_message": r"(?is)^(?!.*\nCo-Authored-By:)"}
+        yield Suggestion("no-co-authors", guard, ["Fix it\n\nCo-Authored-By: A <a@example.com>"], ["Fix it"])
     verb = r"(?:stage|commit|push)"
     verbs = rf"(?P<verbs>{verb}(?:(?:,? or|,|/) ?{verb})*|(?:create|make) (?:any )?(?:git )?commits)"
     found = _ban(sentence, verbs + _WORK)
@@ -328,8 +380,8 @@ def _new_dependency(sentence: str) -> Iterator[Suggestion]:
 
 
 def _conventional_commits(sentence: str) -> Iterator[Suggestion]:
-    subject = r"(?:always )?(?:(?:all )?commits?(?: messages?)? (?:must|should) )?"
-    opening = rf"{subject}(?:use|follow|adhere to|write commit messages using)"
+    subject = r"(?:always )?(?:(?:all )?commits?(?: messages?)? (?:must |should )?)?"
+    opening = rf"{subject}(?:use|follow|adhere to|(?:write commit messages|commit) using)"
     is_stated = re.match(rf"(?i){opening} (?:the )?conventional commits?\b", sentence)
     is_about_titles = re.search(r"(?i)\b(PR|pull request)", sentence) and "commit message" not in sentence.lower()
     if is_stated and not (is_about_titles or _HEDGE.search(re.sub(r"(?i)e\.g\.|such as|like", "", _prose(sentence)))):

@@ -138,7 +138,9 @@ class CaseBuilder:
 def _essentials(effect: Effect, guard: Guard) -> StoredEffect:
     """The effect with only the files that the guard covers; for a pattern, only the lines that changed."""
     files = [file for file in effect.files if guard.covers(file.path) and not is_secret(file.path)]
-    if guard.adds or guard.removes:
+    if guard.removes:
+        files = [FileEffect(hit.path, hit.line, "") for hit in guard.hits(replace(effect, files=files)) if hit.path]
+    elif guard.adds:
         files = [_changed_lines(file) for file in files]
     elif guard.looks_at in ("paths", "trail"):
         covered = [file for file in effect.files if guard.covers(file.path)]

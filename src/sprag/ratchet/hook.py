@@ -12,15 +12,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sprag.checks.foresight import foreseen, reader, rebased
-from sprag.checks.guard import STOP, Guard, Hit, guard_in, rule_files
-from sprag.checks.trail import passed_in
-from sprag.core.effects import Effect
+from sprag.checks.foresight import foreseen, reader
+from sprag.checks.guard import STOP, Guard, Hit, guard_in, lines_for, rule_files
+from sprag.checks.trail import Trail, passed_in, state_of
+from sprag.core.effects import Effect, FileEffect
 from sprag.errors import UsageError
 from sprag.ratchet import agents
 from sprag.ratchet.records import ratchet_folder, remember
+from sprag.ratchet.shortcut import call_name, leave_pass, stamp
+from sprag.shell.files import MAY_WRITE
+from sprag.shell.line import parse
 from sprag.tools.effects import effect_of
-from sprag.util.paths import project_root
+from sprag.util.paths import from_root, project_root
 from sprag.util.text import short_hash
 
 if TYPE_CHECKING:
@@ -45,9 +48,9 @@ class Answer:
     notices: list[str] = field(default_factory=list)
 
 
-def main() -> None:
+def reply_to(payload: bytes) -> None:
     try:
-        event = json.loads(sys.stdin.buffer.read())
+        event = json.loads(payload)
         hook = AgentHook(dict(event))
     except (ValueError, TypeError) as error:
         answer = Answer([f"sprag: The input is not a hook event, so the call is blocked: {error}"])
@@ -84,15 +87,40 @@ class AgentHook:
             if self.moment and self.base:
                 self._load(self.base)
                 {"before": self._before, "after": self._after, "stop": self._stop}[self.moment]()
+                self._leave_pass(self.base)
         except Exception as error:
             told = self.said.refusals if self.moment == "before" else self.said.notices
             told.append(f"sprag: The guards couldn't be applied. {error}")
         return self.said
 
     @cached_property
+    def _effects(self) -> list[Effect]:
+        return [effect_of(name, input) for name, input in self.agent.calls(self.tool, self.input)]
+
+    @property
+    def _targets(self) -> list[str]:
+        return [effect.edit.path if effect.edit else effect.command for effect in self._effects]
+
+    @property
+    def _destinations(self) -> list[Path]:
+        """The folder that the call writes in or moves to."""
+        first = self._effects[0] if self._effects else Effect()
+        moves = (
+            [it.words[-1] for it in parse(first.command).commands if it.program == "cd"]
+            if "cd " in first.command
+            else []
+        )
+        path = self.folder.joinpath(*([os.path.dirname(first.edit.path)] if first.edit else moves))
+        return [folder.resolve() for folder in (path, *path.parents) if os.path.isdir(folder)][:1]
+
+    @cached_property
     def base(self) -> Path | None:
-        """The nearest folder with rules. A command may have moved into a nested repository, or out of the project."""
-        starts = [self.folder, *(Path(it).resolve() for it in [os.environ.get("CLAUDE_PROJECT_DIR")] if it)]
+        """The nearest folder with rules. A call may be at work in a worktree, a nested repository, or elsewhere."""
+        projects = [Path(it).resolve() for it in [os.environ.get("CLAUDE_PROJECT_DIR")] if it]
+        return self._nearest([*self._destinations, self.folder, *projects])
+
+    @staticmethod
+    def _nearest(starts: Sequence[Path]) -> Path | None:
         for start in starts:
             top = start
             for folder in (start, *start.parents):
@@ -102,13 +130,26 @@ class AgentHook:
                 top = folder.parent if (folder / ".git").exists() else top
         return None
 
+    def _leave_pass(self, base: Path) -> None:
+        """Let the next shell call take the short way. An older pass goes stale by itself."""
+        words = [guard.words for guard in self.guards]
+        is_about_to_change = self.moment == "before" and any(effect.edit for effect in self._effects)
+        if None in words or self.is_mending or is_about_to_change or base != self._nearest([self.folder]):
+            return
+        if files := self.session.for_a_pass() if self._follows_calls else {"stamps": {}}:
+            signs = [MAY_WRITE, r"\bcd\b", *sorted({word for each in words for word in each or ()})]
+            leave_pass(self.event, files | {"words": "|".join(signs), "stamps": files["stamps"] | self._stamps})
+
     def _load(self, base: Path) -> None:
+        folders = [folder / name for folder in from_root(base, self.folder) for name in (".sprag", ".sprag/rules")]
+        sources = [Path(__file__), *folders, *rule_files(base), *(path.parent for path in rule_files(base))]
+        self._stamps = {str(path): stamp(str(path)) for path in sources}
         for path in rule_files(base):
             try:
                 self.guards += filter(None, [guard_in(path)])
             except UsageError as error:
-                if self.moment == "before" and path.name not in json.dumps(self.input):
-                    self.said.refusals.append(f"sprag: A rule is broken. {error} {_BROKEN}")
+                if self.moment == "before" and not any(path.name in it for it in self._targets):
+                    self.said.refusals.append(f"sprag: A rule is broken. {error}\n{_BROKEN}")
                 elif self.moment == "stop":
                     self.said.notices.append(f"Sprag: a rule is broken. {error}")
                 self.is_mending = True
@@ -119,31 +160,23 @@ class AgentHook:
         from sprag.ratchet.working_tree import WorkingTree
 
         assert self.base
-        # Which files are kept as texts depends on the guards, so other guards start afresh.
-        reading = [guard.files for guard in self.guards if guard.looks_at == "texts"]
-        name = short_hash(repr((self.event.get("session_id"), reading)))
+        name = short_hash(str(self.event.get("session_id")))
         return HookedSession(ratchet_folder(self.base) / "sessions" / name, WorkingTree(self.base, self.guards))
 
     @property
     def _follows_calls(self) -> bool:
         return any(guard.looks_at != "command" for guard in self.guards)
 
-    @property
-    def _call(self) -> str:
-        return f"call-{short_hash(str(self.event.get('tool_use_id') or json.dumps(self.input, sort_keys=True)))}"
-
     def _foreseen(self) -> Effect:
         """One call may be several edits, and is judged as a whole."""
-        calls, effects = self.agent.calls(self.tool, self.input), []
-        for name, input in calls:
-            exact = foreseen(
-                effect_of(name, input), self.folder, reader(self.folder) if self.moment == "before" else None
-            )
+        read, files = reader(self.folder) if self.moment == "before" else None, list[FileEffect]()
+        for effect in self._effects:
+            exact = foreseen(effect, self.folder, read)
             # Other agents match text more loosely, so an edit that wouldn't apply here may still apply there.
-            effects.append(exact if exact.files or not exact.edit else foreseen(exact, self.folder))
-        files = [file for effect in effects for file in effect.files]
-        whole = replace(effects[0] if effects else Effect(), files=files, paths=[file.path for file in files])
-        return rebased(whole, os.path.relpath(self.folder, self.base))
+            files += exact.files if exact.files or not effect.edit else foreseen(effect, self.folder).files
+        files = [replace(file, path=os.path.relpath(self.folder / file.path, self.base)) for file in files]
+        files = [file for file in files if not file.path.startswith("../")]
+        return replace(next(iter(self._effects), Effect()), files=files, paths=[file.path for file in files])
 
     def _hits(self, guard: Guard, effect: Effect, memory: "Memory | None") -> list[Hit]:
         if not guard.run:
@@ -177,7 +210,7 @@ class AgentHook:
             else:
                 self.said.refusals.append(self._fired(guard, hits, _CANT_ASK if guard.action == "ask" else ""))
         if self._follows_calls and not self.said.refusals:
-            self.session.begin(self._call, effect, asked)
+            self.session.begin(call_name(self.event), effect, asked)
 
     def _after(self) -> None:
         if not self._follows_calls:
@@ -186,12 +219,10 @@ class AgentHook:
 
         planned = self._foreseen()
         with self.session.remembering() as memory:
-            done = self.session.end(self._call, planned)
+            done = self.session.end(call_name(self.event), planned)
             effect = done.effect if done else planned
             if any(guard.looks_at == "trail" for guard in self.guards):
-                memory.trail.note(replace(effect, command=""), None, exact=bool(done))
-                status = 1 if effect.input.get("background") else self.agent.exit_code(self.event)
-                memory.trail.ran(passed_in(effect, status, lenient=status is None))
+                self._follow(effect, memory.trail, exact=bool(done))
             done = done or Done(replace(planned, files=[]))
             for guard in (it for it in self.guards if it.id not in done.asked):
                 if guard.commit_message:
@@ -200,6 +231,21 @@ class AgentHook:
                     guard.looks_at in ("texts", "paths") and not guard.run
                 ):
                     self._judge_files(guard, done.effect, memory)
+            memory.trail.count_lines(lines_for(self.guards, done.effect))
+            if not self.said.refusals:
+                self.session.clear_others_of(done.effect.paths)
+
+    def _follow(self, effect: Effect, trail: Trail, *, exact: bool) -> None:
+        trail.note(replace(effect, command=""), None, exact=exact)
+        # What git brings is no work, but it may undo the agent's own, or bring that back.
+        if effect.command and any(command.brings_files for command in parse(effect.command).commands):
+            for path in trail.at_first:
+                if (now := state_of(self.session.tree.on_disk(path))) == trail.at_first[
+                    path
+                ] or path not in trail.changed:
+                    trail.change(path, after=now)
+        status = 1 if effect.input.get("background") else self.agent.exit_code(self.event)
+        trail.ran(passed_in(effect, status or 0))
 
     def _judge_commits(self, guard: Guard, done: "Done", memory: "Memory") -> None:
         for commit, message in zip(done.commits, done.effect.messages, strict=True):
@@ -213,14 +259,17 @@ class AgentHook:
         mending, rest = memory.unmended.get(guard.id, {}), guard.without_the_exempt(effect)
         for path in set(effect.paths) - set(rest.paths):
             mending.pop(path, None)
-        effect = replace(effect, files=[file for file in effect.files if file.path not in mending])
+        # A change that mends a file can look like the mistake, as when a protected file is put back.
+        still_wrong = {hit.path for hit in self._unmended(guard, memory)} if mending and not guard.run else set()
+        effect = replace(effect, files=[it for it in effect.files if it.path not in mending or it.path in still_wrong])
         if not (hits := self._hits(guard, effect, memory)):
             return
         self.said.refusals.append(self._fired(guard, hits, _TO_ASK if guard.action == "ask" else _MEND))
         if guard.action != "ask" and not hits[0].broke:
             paths = {hit.path for hit in hits}
             wrong = [file for file in effect.files if file.path in paths or (guard.run and guard.covers(file.path))]
-            memory.unmended[guard.id] = mending | {file.path: keep(file.before, self.session.copies) for file in wrong}
+            at_first = {file.path: keep(file.before, self.session.copies) for file in wrong}
+            memory.unmended[guard.id] = at_first | memory.unmended.get(guard.id, {})
 
     def _stop(self) -> None:
         if not self._follows_calls:
@@ -237,8 +286,6 @@ class AgentHook:
                 memory.trail.changed.clear()
 
     def _at_the_stop(self, guard: Guard, memory: "Memory") -> list[Hit]:
-        from sprag.ratchet.working_tree import texts_in
-
         tree, stop = self.session.tree, replace(STOP, answer=str(self.event.get("last_assistant_message") or ""))
         if guard.waits_for_the_stop or guard.on == "before_stop":
             return self._hits(guard, stop, memory)
@@ -246,9 +293,13 @@ class AgentHook:
             git = tree.repository
             kept = [commit for commit in commits if git.ask("merge-base", commit, "HEAD") == commit]
             return guard.hits(Effect(messages=list(map(git.message_of, kept))))
-        if guard.id not in memory.unmended:
-            return []
-        files = tree.changed(texts_in(memory.unmended[guard.id], self.session.copies))
+        return self._unmended(guard, memory) if guard.id in memory.unmended else []
+
+    def _unmended(self, guard: Guard, memory: "Memory") -> list[Hit]:
+        """The hits in the offending files as they are now. With none, they are forgotten."""
+        from sprag.ratchet.working_tree import texts_in
+
+        files = self.session.tree.changed(texts_in(memory.unmended[guard.id], self.session.copies))
         hits = self._hits(guard, Effect(files=files, paths=[file.path for file in files]), memory)
         if not hits:
             del memory.unmended[guard.id]

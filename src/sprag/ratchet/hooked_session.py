@@ -1,6 +1,8 @@
 """What `sprag hook` remembers of another agent's session, and how it finds what a call did."""
 
 import json
+import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,7 +12,8 @@ from typing import Any
 
 from sprag.checks.trail import Trail
 from sprag.core.effects import Effect
-from sprag.ratchet.working_tree import Copies, WorkingTree, texts_in
+from sprag.ratchet.shortcut import stamp
+from sprag.ratchet.working_tree import STATUS, Copies, WorkingTree, texts_in
 from sprag.shell.line import parse
 from sprag.util.paths import locked, private_folder, remove_folder
 
@@ -72,13 +75,31 @@ class HookedSession:
 
     def begin(self, call: str, effect: Effect, asked: Sequence[str]) -> None:
         """Note how the files are now, so that what the user has changed so far is never laid to the call."""
-        head, paths = self.tree.status() if effect.command else ("", [])
-        paths += [
-            path for path in effect.paths if not effect.command and any(it.covers(path) for it in self.tree.guards)
-        ]
-        self._made()
-        start = {"head": head, "time": int(time.time()), "files": self.tree.copy(paths, self.copies), "asked": asked}
-        (self.folder / call).write_text(json.dumps(start))
+        covered = [path for path in effect.paths if any(guard.covers(path) for guard in self.tree.guards)]
+        start = (
+            self._start(*self.tree.status()) if effect.command else self._start("", covered) | {"is_a_command": False}
+        )
+        (self._made() / call).write_text(json.dumps(start | {"asked": asked}))
+
+    def _start(self, head: str, paths: Sequence[str]) -> dict[str, Any]:
+        files = self.tree.copy(paths, self._made() / "copies")
+        return {"head": head, "time": int(time.time()), "files": files, "asked": [], "is_a_command": True}
+
+    def for_a_pass(self) -> dict[str, Any] | None:
+        """What `begin` would note for a command, and how to tell that it still would. That takes git."""
+        git = self.tree.repository
+        if not (git.folders and git.program):
+            return None
+        head, paths = self.tree.status(listing := git.run(*STATUS))
+        if not all(os.fsencode(path) in listing for path in paths):
+            return None
+        return {
+            "stamps": {path: stamp(path) for path in (str(self.tree.base / it) for it in paths)},
+            "git": [git.program, "-C", str(git.root), *git.options, *STATUS],
+            "listing": os.fsdecode(listing),
+            "folder": str(self.folder),
+            "start": self._start(head, paths),
+        }
 
     def end(self, call: str, effect: Effect) -> Done | None:
         """The call with the files that changed while it ran, less what git brought."""
@@ -92,20 +113,28 @@ class HookedSession:
             committed = [path for commit in commits for path in self._changed_by(commit)]
             now = self.tree.copy([*paths, *committed], self.copies)
             earlier = {path: name for path, name in earlier.items() if now.get(path, "") != name}
-            # A file that is now as HEAD has it was restored or brought, unless the call itself committed it.
-            earlier = {
-                path: name for path, name in earlier.items() if path in now or not (self.tree.base / path).exists()
-            }
-            origin = f"{commits[0]}^" if commits else head or "HEAD"
+            origin = self._origin(commits[0], start["head"]) if commits else head or "HEAD"
             others = [path for path in now if path not in start["files"]]
             before = self.tree.in_commit(origin, others) if self.tree.repository.folders else dict.fromkeys(others)
-            before = self._less_the_brought(before | texts_in(earlier, self.copies), effect.command)
+            before = self._less_the_brought(before | texts_in(earlier, self.copies), now, effect.command)
         else:
             before = texts_in(earlier, self.copies)
         files = self.tree.changed(before)
         messages = [self.tree.repository.message_of(commit) for commit in commits]
         effect = replace(effect, files=files, paths=[file.path for file in files], messages=messages)
         return Done(effect, commits, start["asked"])
+
+    def _origin(self, first: str, head: str) -> str:
+        """What the call's first commit began from: its parent, or the commit that it amended."""
+        git = self.tree.repository
+        return head if head and git.resolve(f"{first}^") == git.resolve(f"{head}^") else f"{first}^"
+
+    def clear_others_of(self, paths: Sequence[str]) -> None:
+        """These changes have been judged, so they aren't laid to a call that is running at the same time."""
+        for other in self.folder.glob("call-*") if paths else ():
+            if start := self._load(other.name):
+                own = [path for path in paths if start["is_a_command"] or path in start["files"]]
+                other.write_text(json.dumps(start | {"files": start["files"] | self.tree.copy(own, self.copies)}))
 
     def _commits_since(self, start: dict[str, Any]) -> list[str]:
         """Those that `git commit` has made, oldest first."""
@@ -118,10 +147,9 @@ class HookedSession:
         return made[::-1]
 
     def _changed_by(self, commit: str) -> list[str]:
-        """An amended commit is compared with its parent, like any other."""
         return self.tree.names_in("diff-tree", "-r", "-z", "--root", "--name-only", "--no-commit-id", commit)
 
-    def _less_the_brought(self, before: dict[str, str | None], line: str) -> dict[str, str | None]:
+    def _less_the_brought(self, before: dict[str, str | None], dirty: Copies, line: str) -> dict[str, str | None]:
         commands = [command for command in parse(line).commands if command.program != "cd"]
         if not (before and any(command.brings_files for command in commands)):
             return before
@@ -133,6 +161,7 @@ class HookedSession:
         git, present = self.tree.repository, [path for path in before if (self.tree.base / path).is_file()]
         blobs = git.ask("hash-object", "--stdin-paths", stdin="".join(f"{self.tree.base / it}\n" for it in present))
         kinds = git.ask("cat-file", "--batch-check=%(objecttype)", stdin=f"{blobs}\n").split("\n")
-        is_staging = any(command.plain.startswith(("git add", "git commit")) for command in commands)
+        is_staging = any(re.match(r"git (add|commit|stash(?! (pop|apply)))", it.plain) for it in commands)
         known = {path for path, kind in zip(present, kinds, strict=False) if kind == "blob" and not is_staging}
-        return {path: text for path, text in before.items() if path not in known}
+        # A file that is now as HEAD has it was restored.
+        return {path: text for path, text in before.items() if path in dirty and path not in known}

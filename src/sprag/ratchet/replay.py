@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from sprag.checks.guard import Guard, Hit
+from sprag.checks.guard import Guard, Hit, lines_for
 from sprag.checks.trail import Trail
 from sprag.core.effects import Effect
 
@@ -32,6 +32,8 @@ class Replay:
 
     def note(self, effect: Effect, *, exact: bool) -> None:
         result = effect.result
+        if exact or not (result and result.is_error):
+            self.trail.count_lines(lines_for(self.guards, effect))
         if self._follows_order and result and (exact or result.exit_code is not None or not result.is_error):
             # Of what a command is only guessed to write, a log or a file that is cleared away is no work.
             files = [file for file in effect.files if exact or effect.edit or file.after]

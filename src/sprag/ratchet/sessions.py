@@ -171,8 +171,10 @@ def _of_transcript(project: Project, transcript: Transcript, guards: Sequence[Gu
 def effects_in(round: Round, top: Path, project: Project) -> Iterator[tuple[Effect, Outcome | None, bool]]:
     """Each call of a round that was made in a checkout at `top`, with whether it was at work in the project."""
     folder = Path(round.source.folder or top)
-    if "worktrees" in str(folder):
-        top = _top_of(str(folder), project.root)
+    if (own := _top_of(str(folder), project.root)) != top and (
+        own.is_relative_to(project.root) or "worktrees" in str(own)
+    ):
+        top = own
     prefix = os.path.relpath(folder, top / project.base.relative_to(project.root))
     for id, calls in round.calls.items():
         outcome = round.results.get(id)
@@ -194,21 +196,31 @@ def _effect_of(calls: Sequence[OwnCall], outcome: Outcome | None, folder: Path) 
 
 
 def _leaves(line: str, folder: Path, top: Path) -> bool:
-    """Whether a line works somewhere else, such as in a scratch repository."""
+    """Whether any of a line works somewhere else, such as in a scratch repository."""
     commands = parse(line).commands if line else ()
     moves: Iterable[str] = (
         it.words[2] if it.program == "git" else it.words[-1]
         for it in commands
         if (it.program in ("cd", "pushd") and it.operands) or (it.words[:2] == ("git", "-C") and it.words[2:])
     )
-    places = [Path(os.path.normpath(folder / move)) for move in moves if not move.startswith(("~", "$("))] or [folder]
-    return any("$" in str(place) or not place.is_relative_to(top) for place in places[-1:])
+    places = [
+        Path(os.path.normpath(folder / os.path.expanduser(move))) for move in moves if not move.startswith("$(")
+    ] or [folder]
+    return any("$" in str(place) or not place.is_relative_to(top) for place in places)
+
+
+def _is_a_worktree(folder: Path) -> bool:
+    return b"/worktrees/" in (folder / ".git").read_bytes()
 
 
 @lru_cache(maxsize=256)
 def _top_of(folder: str, root: Path) -> Path:
     """The top of the checkout that a session began in. That may be a worktree, or be gone, or be on another machine."""
     path = Path(folder or root)
+    if worktree := next(
+        (it for it in (path, *path.parents) if os.path.isfile(it / ".git") and _is_a_worktree(it)), None
+    ):
+        return worktree
     if path.is_relative_to(root) and "worktrees" not in str(path.relative_to(root)):
         return root
     for top in reversed(path.parents):

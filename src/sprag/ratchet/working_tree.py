@@ -16,6 +16,16 @@ from sprag.util.git import Repository
 from sprag.util.paths import NOT_SOURCE, private_folder, project_root
 from sprag.util.text import as_text, short_hash
 
+STATUS = (
+    "status",
+    "--porcelain=v2",
+    "--branch",
+    "--no-ahead-behind",
+    "-z",
+    "-uall",
+    "--no-renames",
+    "--ignored=matching",
+)
 LARGEST_READ = 20_000_000
 # For each path, the name of its copy, or None if there is no such file.
 Copies = dict[str, str | None]
@@ -50,12 +60,11 @@ class WorkingTree:
         """The watched files of a git command that lists them."""
         return self.watched(os.fsdecode(self.repository.run(*arguments)).split("\0"))
 
-    def status(self, *, ignored: bool = True) -> tuple[str, list[str]]:
+    def status(self, listed: bytes | None = None, *, ignored: bool = True) -> tuple[str, list[str]]:
         """HEAD, and the files that may differ from it. An ignored file counts only if a guard names or protects it."""
         if not self.repository.folders:
             return "", self.watched(self._below(self._prefix))
-        options = ["--porcelain=v2", "--branch", "--no-ahead-behind", "-z", "-uall", "--no-renames"]
-        listed = self.repository.run("status", *options, *(["--ignored=matching"] if ignored else []))
+        listed = listed or self.repository.run(*STATUS, *([] if ignored else ["--ignored=no"]))
         head, names = "", list[str]()
         for entry in filter(None, os.fsdecode(listed).split("\0")):
             if entry.startswith("# "):
@@ -63,7 +72,10 @@ class WorkingTree:
                 continue
             name = entry.split(" ", {"1": 8, "u": 10}.get(entry[0], 1))[-1]
             if entry[0] != "!" or self._is_wanted(name):
-                names += self._below(name) if (self.repository.root / name).is_dir() else [name]
+                path = self.repository.root / name
+                # A worktree has rules of its own. To git, no nested repository is part of the change.
+                if not (os.path.isfile(path / ".git") or (not ignored and os.path.exists(path / ".git"))):
+                    names += self._below(name) if path.is_dir() and not path.is_symlink() else [name]
         return head, self.watched(names)
 
     def _is_wanted(self, ignored: str) -> bool:
@@ -76,10 +88,16 @@ class WorkingTree:
             folders[:] = [it for it in folders if it != ".git" and (it not in NOT_SOURCE or it in self._named)]
             yield from (os.path.relpath(f"{folder}/{it}", self.repository.root) for it in files if it != ".git")
 
+    def _is_read(self, path: str) -> bool:
+        return any(guard.looks_at == "texts" and guard.covers(path) for guard in self.guards)
+
     def _as_text(self, path: str, data: bytes) -> str:
         data = data.replace(b"\r\n", b"\n")
-        is_read = any(guard.looks_at == "texts" and guard.covers(path) for guard in self.guards)
-        return as_text(data) if is_read and b"\0" not in data[:8000] else f"\0{hashlib.sha256(data).hexdigest()}"
+        return (
+            as_text(data)
+            if self._is_read(path) and b"\0" not in data[:8000]
+            else f"\0{hashlib.sha256(data).hexdigest()}"
+        )
 
     def _stat(self, path: str) -> os.stat_result | None:
         with suppress(OSError):
@@ -119,7 +137,9 @@ class WorkingTree:
         copies: Copies = {}
         for path in paths:
             found = self._stat(path)
-            copies[path] = found and short_hash(repr((path, found.st_ino, found.st_size, found.st_ctime_ns)))
+            copies[path] = found and short_hash(
+                repr((path, self._is_read(path), found.st_ino, found.st_size, found.st_ctime_ns))
+            )
             if found and not (folder / str(copies[path])).exists():
                 keep(self.on_disk(path) or "", folder, copies[path])
         return copies

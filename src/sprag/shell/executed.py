@@ -18,15 +18,15 @@ if TYPE_CHECKING:
 Replacement = tuple[int, int, str]
 _MOST_NESTING = 4
 _PRINTERS = ("echo", "printf")
-_SEARCHES = re.compile(r"([ef]?grep|rg|ag|ack|git grep)( |$)")
-_COUNTS_AND_KINDS = re.compile(r"-[ABCmtTg]|--(type|glob|include|exclude|exclude-dir|context|max-count)")
+_SEARCHES = r"[ef]?grep|rg|ag|ack|git grep|sed|awk"
+_COUNTS_AND_KINDS = re.compile(r"-[ABCmtTgf]|--(type|glob|include|exclude|exclude-dir|context|max-count|color)")
 # For each command, the options whose value is a message or a pattern.
 _TEXT_OPTIONS = {
     r"git (commit|tag|merge|stash|notes)|jj|hg": r"-[a-z]*?m|--message",
     r"git (log|show|diff|rev-list)": r"-[SG]|--grep",
     r"gh|glab": r"-[btmn]|--(body|title|message|notes|description|search)",
     r"find": r"-i?(name|path|regex)",
-    _SEARCHES.pattern: r"-e|--regexp",
+    _SEARCHES: r"-e|--regexp|--expression",
 }
 _LITERAL = ("word", "raw_string", "string_content", "ansi_c_string", "number")
 _EXPANDED = ("command_substitution", "process_substitution", "simple_expansion", "expansion")
@@ -35,7 +35,7 @@ _EXPANDED = ("command_substitution", "process_substitution", "simple_expansion",
 @lru_cache(maxsize=64)
 def executed(line: str, depth: int = 0) -> str:
     parsed, replacements = parse(line), list[Replacement]()
-    is_fed = any(command.program in SHELLS and not command.operands for command in parsed.commands)
+    fed: list[str] = []
     for node in walk(parsed.syntax):
         if node.type == "comment":
             replacements.append((node.start_byte, node.end_byte, ""))
@@ -44,9 +44,9 @@ def executed(line: str, depth: int = 0) -> str:
             replacements.append((node.start_byte, node.end_byte, " ".join(kept) + "\n"))
         elif node.type == "command":
             replacements += _within(node, depth)
-    fed = (
-        [executed(text, depth + 1) for text in _given_texts(parsed.syntax)] if is_fed and depth < _MOST_NESTING else []
-    )
+            fed += [executed(text, depth + 1) for text in _fed_to_a_shell(node)] if depth < _MOST_NESTING else []
+        elif node.type == "herestring_redirect":
+            replacements += [(part.start_byte, part.end_byte, "_") for part in _literals(node)]
     return "\n".join([*fed, replaced(line, replacements)])
 
 
@@ -60,9 +60,18 @@ def replaced(line: str, replacements: Sequence[Replacement]) -> str:
     return "".join([*pieces, data[position:].decode(errors="replace")])
 
 
-def _given_texts(syntax: "Node") -> Iterator[str]:
-    """What a shell that reads its input may be running."""
-    for node in walk(syntax):
+def _fed_to_a_shell(command: "Node") -> Iterator[str]:
+    """If the command is a shell that runs its input, the texts that its pipeline and redirections give it."""
+    inner = next(reversed(readings(command)), None)
+    if not (inner and inner.program in SHELLS and inner.script is None):
+        return
+    if "-s" not in inner.words and set(inner.operands) - {"pipefail", "errexit", "nounset"}:
+        return
+    while command.parent and command.parent.type in ("pipeline", "redirected_statement", "heredoc_redirect", "list"):
+        if command.parent.type == "list" and command.parent.end_byte != command.end_byte:
+            break
+        command = command.parent
+    for node in walk(command):
         if node.type == "heredoc_body":
             yield text_of(node)
         elif node.type == "herestring_redirect":
@@ -94,19 +103,19 @@ def _text_arguments(command: Command) -> Iterator[tuple[int, str]]:
     if command.program in _PRINTERS:
         yield from ((index, "") for index in range(1, len(words)))
         return
-    options = next((it for name, it in _TEXT_OPTIONS.items() if re.match(rf"({name})\b|({name})$", plain + " x")), None)
+    options = next((it for name, it in _TEXT_OPTIONS.items() if re.match(rf"({name}) ", plain)), None)
     found = []
     for index, (before, word) in enumerate(pairwise(words) if options else (), start=1):
         if re.fullmatch(str(options), before):
             found.append((index, ""))
         elif joined := re.match(rf"(?:(?=--)(?:{options})=|(?!--)(?:{options}))(?=.)", word, re.DOTALL):
             found += [] if re.fullmatch(str(options), word) else [(index, joined[0])]
-    if _SEARCHES.match(plain) and not found:
+    if re.match(rf"({_SEARCHES}) ", plain) and not found:
         start = words.index("grep", 1) + 1 if command.program == "git" else 1
         operands = (
             index
             for index in range(start, len(words))
-            if not (words[index].startswith("-") or _COUNTS_AND_KINDS.fullmatch(words[index - 1]))
+            if not (words[index][:1] in ("", "-") or _COUNTS_AND_KINDS.fullmatch(words[index - 1]))
         )
         found = [(index, "") for index in operands][:1]
     yield from found
@@ -125,6 +134,8 @@ def commit_messages(line: str) -> Iterator[str]:
     for node in walk(parse(line).syntax):
         commands = readings(node) if node.type == "command" else []
         if not (commands and commands[-1].plain.startswith("git commit ")):
+            continue
+        if any(word.startswith(("--fixup", "--squash")) for word in commands[-1].words):
             continue
         parts = arguments(node)[-len(commands[-1].words) :]
         texts = [_known_text(parts[index]) for index, _ in _text_arguments(commands[-1])]

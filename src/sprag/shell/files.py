@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 _INTERPRETER = re.compile(r"(python|pypy)[\d.]*|node|deno|bun|tsx|ruby|perl|php|bash|sh|zsh|dash|source|\.")
+# A line with none of this isn't seen to write anything.
+MAY_WRITE = r">|\b(rm|mv|cp|touch|truncate|sed|tee)\b"
 _RECIPES = {"make": ("GNUmakefile", "makefile", "Makefile"), "just": ("justfile",)}
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 SHELLS = {"bash", "sh", "zsh", "dash"}
 _WRAPPERS = {"env", "sudo", "command", "exec", "nohup", "setsid", "nice", "time", "timeout", "xargs", "stdbuf", "npx"}
+_WRAPPERS |= {"corepack", "bunx", "uvx", "doas"}
 _RUNNERS = {"uv", "poetry", "pdm", "pipenv", "hatch"}
 _MAX_NESTING = 8
 _MOST_FOLDERS = 64
@@ -191,3 +192,12 @@ def _unwrap(words: list[str], depth: int) -> Iterator[list[str]]:
                 yield from _unwrap(rest[index:], depth + 1)
                 if index == 0 or not rest[index - 1].startswith("-"):
                     break
+    elif start := next((index for index, word in enumerate(rest, start=1) if _runs_the_rest(program, rest, word)), 0):
+        yield from _unwrap(rest[start:], depth + 1)
+
+
+def _runs_the_rest(program: str, arguments: list[str], word: str) -> bool:
+    """Whether a command follows this argument, as in `find -exec` or `mise exec --`."""
+    if program == "find":
+        return word in ("-exec", "-execdir")
+    return word == "--" and arguments[0] in ("exec", "x")

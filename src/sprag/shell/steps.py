@@ -13,13 +13,15 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 _BLOCKS = ("program", "subshell", "compound_statement")
-_ONLY_LOOKS = re.compile(
-    r"(cat|less|head|tail|ls|wc|which|type|man|find|echo|printf|[ef]?grep|rg|sed|awk|touch|chmod|rm|mv|cp|cd|mkdir"
-    r"|command -v|git (add|log|diff|show|grep))( |$)|.* --(help|version|collect-only|co|dry-run)( |$)"
+_PACKAGE_MANAGERS = ("npm", "pnpm", "yarn", "bun", "pip", "pip3", "uv", "poetry", "cargo")
+_ONLY_EXPLAINS = re.compile(r".* (-h|--(help|version|collect-only|co|fixtures|dry-run|list))( |$)")
+_LAUNCHES = re.compile(
+    r"\S+ (.* )?(run|exec|develop) "
+    r"|(\S*/)?(python[\d.]*|node|deno|tsx|ruby|perl|php|java|bash|sh|zsh|source|\.) (?!-[ce] )"
+    r"|(\S*/)?(npm|pnpm|yarn|bun|make|just|task|mise|rake|cargo|go|mvnw?|gradlew?|tox|nox|poe|dotnet|mix|composer"
+    r"|swift|dart|flutter|bazel|turbo|nx|moon|hatch) "
 )
-_INSTALLS = re.compile(
-    r"(pip[\d.x]*|uv( pip| tool)?|npm|pnpm|yarn|bun|brew|python[\d.]* -m pip) (install|add|i|show) +\S"
-)
+_MANAGES_PACKAGES = re.compile(r"(\S+ ){1,3}(install|add|i|remove|uninstall|show|get|why) ")
 
 
 @dataclass(frozen=True)
@@ -37,17 +39,25 @@ class Step:
 
     @property
     def texts(self) -> list[str]:
-        return [command.plain for command in self.commands]
+        """Each command as it is usually written. A package manager's comes without its first options too."""
+        inner = self.commands[-1]
+        has_options = inner.program in _PACKAGE_MANAGERS and inner.plain.startswith(f"{inner.program} -")
+        return [*(command.plain for command in self.commands), *(inner.readings if has_options else ())]
 
     @property
     def doings(self) -> list[str]:
-        """The texts, if it does more than mention a program. Of `pip install pytest`, only the start counts."""
+        """The texts, unless it only explains itself or hands over a script."""
         inner = self.commands[-1]
-        if inner.script is not None or any(map(_ONLY_LOOKS.match, self.texts)):
+        if inner.script is not None or _ONLY_EXPLAINS.match(inner.plain):
             return []
-        if installs := _INSTALLS.match(inner.plain):
-            return [inner.plain if inner.words[-1].startswith("-") else installs[0][:-1].strip()]
-        return [*self.texts, " ".join(inner.words)]
+        return list(dict.fromkeys([*self.texts, " ".join(inner.words)]))
+
+
+def is_run_by(command: str, position: int) -> bool:
+    """Whether a command runs what it names there. `uv run pytest` runs pytest, and `cat pytest.ini` doesn't."""
+    if " " not in command[:position]:
+        return True
+    return bool(_LAUNCHES.match(command)) and not _MANAGES_PACKAGES.match(command[: position + 1])
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,8 @@ class Steps:
 def steps_of(line: str) -> Steps:
     line = executed(line)
     syntax = parse(line).syntax
-    logic = _Logic(bool(re.search(r"\bset -\w*e", line)), bool(re.search(r"\bset [^;&\n]*o pipefail", line)))
+    exits_on_error = re.search(r"\b(set|bash|sh) -[a-z]*e", line) and not re.search(r"\bset \+", line)
+    logic = _Logic(bool(exits_on_error), bool(re.search(r" -[a-z]*o pipefail", line)))
     deciding = logic.implied(syntax)
     steps = [
         Step(commands, node.start_byte, _end(node), node.start_byte in deciding, frozenset(logic.needed(node)))
@@ -91,10 +102,18 @@ def _end(node: "Node") -> int:
     return node.end_byte
 
 
+def _gives_up(chain: "Node") -> bool:
+    return chain.children[1].type == "||" and bool(re.search(r"\bexit [1-9]\d*[;\s}]*$", text_of(chain.children[-1])))
+
+
 @dataclass(frozen=True)
 class _Logic:
     exits_on_error: bool
     pipefail: bool
+
+    def stops_at(self, statement: "Node") -> bool:
+        """Whether the shell exits if this fails. `set -e` doesn't hold on the left of `&&`."""
+        return _gives_up(statement) if statement.type == "list" else self.exits_on_error
 
     def implied(self, top: "Node") -> set[int]:
         """Where the commands start that must have succeeded, if this did."""
@@ -105,20 +124,23 @@ class _Logic:
             if node.type == "command":
                 found.add(node.start_byte)
             elif node.type == "list":
-                gives_up = re.fullmatch(r"false|exit [1-9]\d*", text_of(node.children[-1]))
+                gives_up = _gives_up(node)
                 pending += parts if node.children[1].type == "&&" else parts[:1] if gives_up else []
+            elif node.type == "for_statement":
+                pending += [it for it in parts[-1].named_children if self.stops_at(it)]
             elif node.type == "redirected_statement":
                 pending += parts[:1]
             elif node.type == "pipeline":
                 pending += parts if self.pipefail else parts[-1:]
             elif node.type in _BLOCKS:
-                pending += [part for part in parts if self.exits_on_error or part == node.named_children[-1]]
+                pending += [part for part in parts if self.stops_at(part) or part == node.named_children[-1]]
         return found
 
     def needed(self, node: "Node") -> Iterator[int]:
         while parent := node.parent:
             earlier = [part for part in parent.named_children if part.end_byte <= node.start_byte]
             is_chained = parent.type == "list" and parent.children[1].type == "&&"
-            if is_chained or (parent.type in _BLOCKS and self.exits_on_error):
-                yield from (start for part in earlier for start in self.implied(part))
+            for part in earlier:
+                if is_chained or (parent.type in _BLOCKS and self.stops_at(part)):
+                    yield from self.implied(part)
             node = parent

@@ -1,0 +1,252 @@
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+from support import KEY, stored_bytes
+from support.other_agents import add_rule, claude, claude_rows, codex, gemini
+from support.server import use
+from support.sharing import write
+
+from sprag.project import Project
+from sprag.ratchet.adopt import drafts_by_pattern
+from sprag.ratchet.instructions import rule_lines
+
+EDIT, LINT, COMMIT = ("edit", "a.py", "new"), ("run", "make lint", 0), ("run", "git commit -am x", 0)
+RULE = "- Run `make lint` before every commit.\n"
+
+
+def audit(sprag, *args):
+    done = sprag("audit", "--json", *args)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def counts(found):
+    return {rule["id"]: (rule["chances"], rule["breaks"]) for rule in found["rules"]}
+
+
+@pytest.mark.parametrize("agent", [claude, codex, gemini])
+def test_each_agents_sessions_are_found_and_counted_and_nothing_is_written(
+    sprag, repository, commit, git, agent, tmp_path
+):
+    commit("Rules", **{"CLAUDE.md": RULE, "sub/a.py": "old\n"})
+    git("worktree", "add", "-q", str(tmp_path / "other"))
+    (sibling := repository.with_name(f"{repository.name}-2")).mkdir()
+    agent(
+        Path.home(), repository, "Go.", EDIT, LINT, COMMIT, EDIT, ("run", "make lint", 2), COMMIT, COMMIT, session="a"
+    )
+    agent(Path.home(), repository / "sub", "Go.", LINT, EDIT, COMMIT, ("run", "git push up", 1), session="b")
+    agent(Path.home(), tmp_path / "other", "Go.", EDIT, ("run", "make lint | tail", 0), COMMIT, session="c")
+    agent(Path.home(), sibling, "Go.", EDIT, COMMIT, session="d")
+    found = audit(sprag)
+    assert (counts(found), found["tokens"], git("status", "--porcelain", "--ignored")) == (
+        {"lint-before-commit": (4, 2)},
+        len(RULE) // 4,
+        "",
+    )
+    assert {it["evidence"].split()[-2] for it in found["rules"][0]["sessions"]["examples"]} == {"a.py", "sub/a.py"}
+    assert [(it["runs"], it["example"].removeprefix("Output: ")) for it in found["failures"]] == [
+        (2, "fatal: no such remote")
+    ]
+    assert audit(sprag) == found
+
+
+def test_counting_starts_when_the_line_was_written_and_follows_a_growing_transcript(sprag, repository, commit):
+    commit("Rules", **{"CLAUDE.md": RULE})
+    claude(Path.home(), repository, "Go.", EDIT, COMMIT, session="old", time="2001-01-01T00:00:00Z")
+    assert counts(audit(sprag)) == {"lint-before-commit": (0, 0)}
+    assert "Only `sprag ablate`" in sprag("audit").stdout
+    claude(Path.home(), repository, "Go on.", EDIT, COMMIT, session="old")
+    assert counts(audit(sprag)) == {"lint-before-commit": (1, 1)}
+
+
+def test_a_subagents_lint_counts_and_a_scratch_repositorys_commit_does_not(sprag, repository, commit):
+    commit("Rules", **{"CLAUDE.md": RULE})
+    aside = [
+        {"type": "progress", "data": {"type": "agent_progress", "message": row}}
+        for row in claude_rows(repository, LINT, session="x")
+    ]
+    claude(
+        Path.home(),
+        repository,
+        "Go.",
+        EDIT,
+        ("run", f"cd /tmp/try && git commit -m x; cd {repository}", 0),
+        *aside,
+        COMMIT,
+    )
+    assert counts(audit(sprag)) == {"lint-before-commit": (1, 0)}
+
+
+def test_each_correction_has_a_learn_command_that_works_and_the_page_is_inert(sprag, repository, tmp_path):
+    queued = {
+        "type": "attachment",
+        "attachment": {"type": "queued_command", "prompt": f"<script>{KEY}</script>\x1b[2J"},
+    }
+    refusal = ("refuse", "pip install x", "Don't use $(pip)")
+    claude(
+        Path.home(),
+        repository,
+        "Go.",
+        EDIT,
+        queued,
+        refusal,
+        EDIT,
+        "[Request interrupted by user]",
+        "Stop that",
+        ("answer",),
+        "Next task",
+    )
+    found = {it["how"]: it for it in audit(sprag, "--html", tmp_path / "a.html")["corrections"]}
+    assert (list(found), found["interrupted"]["said"]) == (["spoke up", "refused", "interrupted"], "Stop that")
+    page, shown = (tmp_path / "a.html").read_text(), sprag("audit").stdout
+    assert (
+        "<script" in page,
+        "&lt;script" in page,
+        "\x1b" in shown,
+        KEY.encode() in stored_bytes(tmp_path / "state") + page.encode(),
+    ) == (False, True, False, False)
+    command = shlex.split(found["refused"]["learn"])
+    done = sprag(*command[1:], "--id", "uv", "--rule", "Use uv.", "--command", "^pip ", "--yes")
+    assert (done.returncode, command[-1], "step 2" in done.stdout) == (0, "Don't use $(pip)", True), done.stderr
+
+
+def test_sprags_own_runs_are_audited(sprag, server, repository):
+    server.script(use("write_file", path="a.py", content="x\n"), "Done.")
+    sprag("run", "Work.", "--model", "openai:gpt-6.2-sol")
+    add_rule(repository, "requires = 'pytest'")
+    assert counts(audit(sprag)) == {"r": (1, 1)}
+
+
+def test_only_paths_and_scripts_that_are_really_gone_are_reported(sprag, repository, commit, git):
+    commit(
+        "Files",
+        **{
+            "src/old.py": "",
+            "src/deep/kept.py": "",
+            "package.json": '{"scripts": {"lint": "x"}}',
+            "Makefile": "a b: c\n",
+            ".gitignore": "src/local.py\n",
+        },
+    )
+    git("rm", "-q", "src/old.py"), git("commit", "-qm", "Remove")
+    lines = [
+        "See `old.py`.",
+        "See `src/gone.py`.",
+        "Run `npm run test` and `make c`.",
+        "See `deep/kept.py`, `src/local.py` and `os.path`.",
+    ]
+    lines += ["Run `npm run lint` and `make b`.", "Create `src/thing.py`, or `src/<name>.py`, from `origin/main`."]
+    write(repository, {"AGENTS.md": "".join(f"- {line}\n" for line in lines)})
+    assert [(it["line"], it["name"]) for it in audit(sprag)["stale"]] == [
+        (1, "old.py"),
+        (2, "src/gone.py"),
+        (3, "npm run test"),
+        (3, "make c"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "ids"),
+    [
+        (
+            "- **Always** run `ruff check .` and `uv run pytest` before committing.",
+            ["check-before-commit", "pytest-before-commit"],
+        ),
+        (
+            "## Before every commit\n\n```sh\nmise run fmt  # tidy\nmise run lint\n```",
+            ["fmt-before-commit", "lint-before-commit"],
+        ),
+        ("Before pushing:\n\n1. `cargo clippy`\n2. Think", ["clippy-before-push"]),
+        ("Run `go test ./...` after making changes.", ["test-before-stop"]),
+        ("Use `uv` instead of `pip`.", ["use-uv"]),
+        ("Use pnpm only.", ["use-pnpm"]),
+        ("Never run `npm run dev` unless asked.", ["no-npm-run-dev"]),
+        ("Do not edit `api/generated/` by hand.", ["leave-api-generated"]),
+        ("Never use `any`; use `unknown`.", ["no-any"]),
+        ("Never force push.\nNever use `--no-verify`.", ["no-force-push", "no-skipping-hooks"]),
+        ("Don't commit unless I ask you to.", ["ask-before-commit"]),
+        ("Do not add new dependencies without approval.", ["ask-before-dependency"]),
+        ("Commits: follow Conventional Commits.", ["conventional-commits"]),
+        ("Always update `CHANGELOG.md`.", ["update-changelog"]),
+        ("Run `make lint` before committing if you changed C files.", []),
+        ("Run `make lint` or `make check` before committing.", []),
+        ("## When releasing\n\n- Run `make docs` before committing.", []),
+        ("Never run `go test`; use `go test -race`.", []),
+        ("Never use `console.log` in production code.", []),
+        ("Never use `git add -A`; use `git add --all .`.", []),
+        ("Never use `any`. Tests are an exception.", []),
+        ("Never force push to main.", []),
+        ("## Don't\n\n- Use pip, not uv", []),
+        ("## Old rules\n\n- Never run `make build`.", []),
+        ("Run `tox` and `ruff check` before pushing.", ["tox-before-push", "check-before-push"]),
+        ("Never push directly to main. Do not add Co-Authored-By lines.", ["no-push-to-main", "no-co-authors"]),
+        ("Prefer Conventional Commits where possible.", []),
+        ("Use Conventional Commits for PR titles.", []),
+        ("```\nNever force push.\n```", []),
+    ],
+)
+def test_patterns_draft_for_lines_with_one_reading_and_for_no_others(workspace, text, ids):
+    write(workspace, {"AGENTS.md": text})
+    project = Project.find()
+    assert [draft.id for draft in drafts_by_pattern(project, list(rule_lines(project)))] == ids
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "end"), [("CLAUDE.md", "", "\n"), ("agents.md", "\ufeff", "\r\n"), ("GEMINI.md", "", "")]
+)
+def test_an_adopted_line_gains_only_its_markers_once(sprag, repository, name, start, end):
+    line = "- Run `make fmt` and `make lint`\n  before every commit.".replace("\n", end or "\n")
+    (repository / name).write_bytes(f"{start}The code is in src/.{end or chr(10)}{line}{end}".encode())
+    assert (sprag("adopt").returncode, (repository / ".sprag").exists()) == (0, False)
+    for _ in range(2):
+        assert sprag("adopt", "--yes").returncode == 0
+    markers = " <!-- sprag:fmt-before-commit --> <!-- sprag:lint-before-commit -->"
+    assert (
+        repository / name
+    ).read_bytes().decode() == f"{start}The code is in src/.{end or chr(10)}{line}{markers}{end}"
+    assert sprag("check", "--strict").returncode == 0
+    sprag("rules", "retire", "fmt-before-commit", "--guard")
+    assert (repository / name).read_bytes().decode().endswith(f"{line} <!-- sprag:lint-before-commit -->{end}")
+
+
+def test_drafts_are_proved_by_examples_their_line_and_the_accepted_commits(sprag, repository, commit, tmp_path):
+    commit("Rules", **{"AGENTS.md": "- Don't print.\n- Use `pnpm add` to add packages.\n- No `eval`.\n"})
+    for number in range(3):
+        commit("Report", **{f"{number}.py": "print(1)\n"})
+    listed = json.loads(sprag("adopt", "--list", "--json").stdout)["lines"]
+    assert [(it["file"], it["line"]) for it in listed] == [("AGENTS.md", number) for number in (1, 2, 3)]
+    drafts = [
+        {"line": 1, "id": "no-print", "guard": {"adds": r"print\("}, "block": ["print(2)"]},
+        {"line": 2, "id": "pnpm", "guard": {"command": "npm add"}, "block": ["npm add x"]},
+        {
+            "line": 3,
+            "id": "no-eval",
+            "guard": {"adds": r"eval\(", "files": "*.py"},
+            "block": ["eval(x)"],
+            "case": {"task": "Compute it."},
+        },
+        {"line": 3, "id": "misses", "guard": {"adds": "exec"}, "block": ["eval(x)"]},
+        {"line": 3, "id": "unshown", "guard": {"adds": "exec"}},
+        {"line": 9, "id": "nowhere", "guard": {"adds": "exec"}, "block": ["exec"]},
+        {"line": 3, "id": "../out", "guard": {"adds": "exec"}, "block": ["exec"]},
+    ]
+    (tmp_path / "d.json").write_text(json.dumps([{"file": "AGENTS.md", **it} for it in drafts]))
+    found = json.loads(sprag("adopt", "--drafts", tmp_path / "d.json", "--yes", "--json").stdout)
+    assert [it["status"] for it in found["drafts"]] == ["contradicted", "refused", "proved", *["refused"] * 4]
+    assert (found["drafts"][0]["commits"]["breaks"], "itself recommends" in found["drafts"][1]["problem"]) == (3, True)
+    assert [path.name for path in (repository / ".sprag/rules").iterdir()] == ["no-eval.toml"]
+    assert "made_up = true" in (repository / ".sprag/cases/no-eval/case.toml").read_text()
+
+
+def test_a_model_drafts_the_other_lines_and_hears_of_its_errors(sprag, server, repository):
+    write(repository, {"AGENTS.md": "- Use pnpm only.\n- Never call eval.\n"})
+    draft = {"file": "AGENTS.md", "line": 2, "id": "no-eval", "guard": {"adds": "exec"}, "block": ["eval(x)"]}
+    server.script(*(json.dumps({"drafts": [it]}) for it in (draft, draft | {"guard": {"adds": "eval"}})))
+    done = sprag("adopt", "--model", "openai:gpt-6.2-sol", "--yes", "--json")
+    assert (json.loads(done.stdout)["saved"], "lets through" in server.last, "pnpm" in server.last) == (
+        ["use-pnpm", "no-eval"],
+        True,
+        False,
+    )
