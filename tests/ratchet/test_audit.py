@@ -112,6 +112,15 @@ def test_each_correction_has_a_learn_command_that_works_and_the_page_is_inert(sp
     assert (done.returncode, command[-1], "step 2" in done.stdout) == (0, "Don't use $(pip)", True), done.stderr
 
 
+def test_a_nested_files_guard_holds_for_its_folder_and_an_unreadable_one_is_passed_over(repository, commit, git):
+    write(repository, {"web/AGENTS.md": "Never use `any`. Use pnpm only.\n", "old/x": ""})
+    (repository / "old/AGENTS.md").write_bytes(b"caf\xe9")
+    git("add", ".")
+    project = Project.find()
+    [draft] = drafts_by_pattern(project, list(rule_lines(project)))
+    assert draft.guard["files"] == ["/web/**/*.ts", "/web/**/*.tsx"]
+
+
 def test_sprags_own_runs_are_audited(sprag, server, repository):
     server.script(use("write_file", path="a.py", content="x\n"), "Done.")
     sprag("run", "Work.", "--model", "openai:gpt-6.2-sol")

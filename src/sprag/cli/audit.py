@@ -63,9 +63,7 @@ def show_audit(audit: Audit) -> None:
             _show_examples(counts, 2)
     if any(not rule.breaks for rule in audit.rules):
         say(f"  {NO_VERDICT}", dim=True)
-    _heading(
-        audit.stale, f"Gone, but still named in {counted(len({(it.file, it.line) for it in audit.stale}), 'line')}"
-    )
+    _heading(audit.stale, f"Gone, but still named in {counted(audit.stale_lines, 'line')}")
     for stale in audit.stale:
         say(f"  {stale.file}:{stale.line} {stale.name}: {stale.why}")
     _heading(audit.failures, "Failures that recur")

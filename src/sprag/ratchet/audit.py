@@ -83,6 +83,10 @@ class Audit:
     corrections: list[Lead]
 
     @property
+    def stale_lines(self) -> int:
+        return len({(it.file, it.line) for it in self.stale})
+
+    @property
     def source(self) -> str:
         read = ", ".join(f"{counted(count, 'session')} of {agent}" for agent, count in self.sessions.items())
         if not read:

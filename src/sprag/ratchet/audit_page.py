@@ -40,10 +40,10 @@ def _day(time: int) -> str:
 
 def page(audit: Audit) -> str:
     figures = [
-        (f"{audit.tokens:,}", "tokens of instructions on every turn"),
-        (f"{sum(rule.breaks for rule in audit.rules):,}", f"breaks of {counted(len(audit.rules), 'checkable rule')}"),
-        (f"{len({(it.file, it.line) for it in audit.stale}):,}", "lines name something that is gone"),
-        (f"{len(audit.corrections):,}", "times that someone stepped in"),
+        f"{counted(audit.tokens, 'token')} of instructions on every turn",
+        f"{counted(sum(rule.breaks for rule in audit.rules), 'break')} of {counted(len(audit.rules), 'checkable rule')}",
+        f"{counted(audit.stale_lines, 'line')} naming something that is gone",
+        f"{counted(len(audit.corrections), 'time')} that someone stepped in",
     ]
     more = f"{counted(audit.unguarded, 'more line')} could not be checked without a drafted guard: see `sprag adopt`. "
     rest = audit.corrections[_SHOWN_AT_FIRST:]
@@ -52,12 +52,15 @@ def page(audit: Audit) -> str:
         _tag("p.quiet", f"Sprag audit · {date.today()}"),
         _tag("h1", f"How agents keep the rules of {audit.project}"),
         _tag("p.quiet", audit.source),
-        _tag("div.figures", (_tag("div", _tag("b", figure), words) for figure, words in figures)),
+        _tag(
+            "div.figures",
+            (_tag("div", _tag("b", figure), words) for figure, words in (it.split(" ", 1) for it in figures)),
+        ),
         _section("Rules, counted from when each was written", map(_rule, audit.rules)),
         _tag("p.quiet", _prose((more if audit.unguarded else "") + NO_VERDICT)),
         _section(
             "Lines that name something that is gone",
-            (_row(f"{it.file}:{it.line}", _tag("code", it.name), f" {it.why}") for it in audit.stale),
+            (_row(f"{it.file}:{it.line}", _tag("code", it.name), f": {it.why}") for it in audit.stale),
         ),
         _section(
             "Failures that recur",

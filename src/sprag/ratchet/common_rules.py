@@ -92,9 +92,9 @@ _IN_CODE = {
         "import os",
     ),
 }
-# A generated file may be written by any program. What is left is a hand's work.
+# A generated file may be written by any program, or cleared away. What is left is a hand's work.
 _NOT_BY_HAND = (
-    r"^(?!(cat|cd|cp|echo|git|grep|head|ls|mv|patch|perl|printf|rm|sed|tail|tee|touch|truncate|python3? -c?)( |$))\w"
+    r"^(?!(cat|cd|cp|echo|git|grep|head|ls|mv|patch|perl|printf|sed|tail|tee|touch|truncate|python3? -c?)( |$))\w"
 )
 # Another way to run the same check.
 _ALSO = {r"gofmt": r"|^go fmt\b", r"ruff|mypy|black|isort|flake8|pylint": r"|^(pre-commit|prek) run\b"}

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
@@ -59,7 +60,14 @@ def instruction_files(project: Project) -> list[Path]:
     found = []
     for folder in from_root(project.root, project.workspace):
         found += _present(folder, [*_NAMES, ".claude/CLAUDE.md"]) + _claude_rules(folder)
-    return _with_imports(project, [*found, *nested])
+    return _with_imports(project, [*found, *filter(_is_readable, nested)])
+
+
+def _is_readable(path: Path) -> bool:
+    """A bad file far from here must not stop every command."""
+    with suppress(UsageError):
+        return bool(read_text(path))
+    return False
 
 
 def _present(folder: Path, names: Sequence[str]) -> list[Path]:
@@ -78,7 +86,11 @@ def _with_imports(project: Project, paths: Sequence[Path]) -> list[Path]:
         path = pending.pop(0)
         if (real := path.resolve()) not in found and real.is_relative_to(project.root) and path.is_file():
             found[real] = path
-            pending += [it for it in imported_by(path, read_text(path)).values() if it and it.suffix.lower() == ".md"]
+            pending += [
+                it
+                for it in imported_by(path, read_text(path)).values()
+                if it and it.suffix.lower() == ".md" and _is_readable(it)
+            ]
     return list(found.values())
 
 
