@@ -58,14 +58,15 @@ def careless_model(then):
 
 
 @pytest.mark.parametrize("code", [block for block in blocks("sh") if sprag_commands(block.values[0])])
-def test_each_shell_example_runs(code, sprag, server, repository):
+def test_each_shell_example_runs(code, sprag, server, repository, git):
+    git("update-ref", "refs/remotes/origin/main", "HEAD")
     waits = "--approve" in code
     server.otherwise = careless_model(use("run_bash", command="git push") if waits else "Done.")
     if "sprag run" not in code:
         sprag("run", "Work.")
     for words in sprag_commands(code):
-        if words[0] in ("serve", "worker", "copy-journal"):
-            # These need a cluster or never end. The server's and the cluster's tests run them.
+        if words[0] in ("serve", "worker", "copy-journal") or "--agent" in words:
+            # These need a cluster or another agent, or never end. Their own tests run them.
             cli.commands[words[0]].make_context(words[0], words[1:])
         else:
             done = sprag(*words, *(["--yes"] if words[0] == "learn" else []))
@@ -81,7 +82,12 @@ def test_the_request_to_the_api_queues_a_run(serve, server):
 
 
 @pytest.mark.parametrize("code", blocks("json"))
-def test_each_json_example_is_valid(code, workspace):
+def test_each_json_example_is_valid(code, workspace, sprag):
+    if '"guard"' in code:
+        (workspace / "AGENTS.md").write_text("- Never use legacy_route_math.\n" * 12)
+        (workspace / "drafts.json").write_text(code)
+        assert json.loads(sprag("adopt", "--drafts", "drafts.json", "--yes", "--json").stdout)["saved"]
+        return
     (workspace / ".mcp.json").write_text(code)
     assert len(Project.find().mcp.servers) == len(json.loads(code)["mcpServers"])
 

@@ -59,7 +59,7 @@ def test_a_wrong_obsolete_is_no_more_frequent_than_the_bound_allows(rate):
     ("without", "with_line", "verdict", "trials"),
     [
         (0, 0, "obsolete", (29, 29)),
-        (0.10, 0, "line-suffices", (29, 10)),
+        (0.10, 0, "line-suffices", (29, 7)),
         (0.15, 0.15, "needed", (1, 0)),
         (0.50, 0, "line-suffices", (29, 1)),
         (1, 1, "needed", (1, 0)),

@@ -277,3 +277,9 @@ def test_the_short_way_never_passes_what_the_full_hook_refuses(claude, repositor
             refused += 1
             assert not is_passed(json.dumps(event).encode()), call
     assert refused
+
+
+def test_a_broken_repository_is_reported_and_traps_nobody(claude, repository):
+    (repository / ".git/index").write_text("Torn.")
+    answer = claude.send("PreToolUse", tool_name="Bash", tool_input={"command": "git read-tree HEAD"})
+    assert (answer.refusals, "git status failed" in answer.notices[0], claude.can_stop()) == ([], True, True)

@@ -21,11 +21,13 @@ Be brief. <!-- sprag:brief -->
 
 @pytest.mark.parametrize("text", [TEXT, "\ufeff" + TEXT.replace("\n", "\r\n")])
 def test_items_are_read_as_markdown_reads_them(text):
-    assert [(item.lines.start + 1, item.advice, item.rule) for item in items(text)] == [
-        (3, "Use uv, never pip.", "uv"),
-        (5, "Even in CI.", None),
-        (6, "Run the tests.", "tests"),
-        (13, "Be brief.", "brief"),
+    assert [(item.lines.start + 1, item.advice, item.rules) for item in items(text)] == [
+        (1, "Rules", ()),
+        (3, "Use uv, never pip.", ("uv",)),
+        (5, "Even in CI.", ()),
+        (6, "Run the tests.", ("tests",)),
+        (7, "Then rest.", ()),
+        (13, "Be brief.", ("brief",)),
     ]
 
 

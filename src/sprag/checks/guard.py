@@ -19,6 +19,7 @@ from sprag.errors import UsageError
 from sprag.shell.executed import commit_messages
 from sprag.shell.line import parse
 from sprag.shell.steps import Step, is_run_by, steps_of
+from sprag.shell.words import unquoted
 from sprag.util.paths import child, matcher, read_document
 from sprag.util.text import short_hash, some
 
@@ -108,7 +109,7 @@ class Guard:
 
     @cached_property
     def _scope(self) -> "GitIgnoreSpec | None":
-        scope: GitIgnoreSpec | None = self._value if self.protects else None
+        scope: GitIgnoreSpec | None = self._value if self.looks_at == "paths" else None
         return _setting("files", _globs, self.files) if self.files else scope
 
     @cached_property
@@ -128,11 +129,11 @@ class Guard:
         later = [it for name in others for it in (name, getattr(self, name))]
         return short_hash(repr([*(getattr(self, name) for name in first), *later]))
 
-    @property
+    @cached_property
     def words(self) -> set[str] | None:
         """Before a shell line that writes nothing, it can fire only if that has one of these. None if it always can."""
-        if self.run or self.check:
-            return None if self.check or self.on == "before_tool" else set()
+        if self.check or self.on == "before_tool" or (self.looks_at == "command" and not self.command):
+            return None
         pattern = self.command or (self._before and self.before) or (self.commit_message and "commit")
         return words_needed(pattern) if pattern else set()
 
@@ -260,7 +261,8 @@ def _lost_lines(guard: Guard, effect: Effect, trail: Trail) -> Iterator[Hit]:
 
 
 def _matching_command(guard: Guard, effect: Effect, trail: Trail) -> list[Hit]:
-    if not effect.command:
+    bare = unquoted(effect.command)
+    if not bare or (guard.words and not any(word in bare for word in guard.words)):
         return []
     find, line = guard._value.finder(effect), steps_of(effect.command)
     if not any(map(find, [*(text for step in line.steps for text in step.texts), line.line])):

@@ -139,14 +139,14 @@ def only_in(lines: Sequence[str], others: Sequence[str]) -> list[str]:
 
 
 def words_needed(pattern: str) -> set[str] | None:
-    """Words of which any match must hold one, in some letter case. None if there is no telling."""
+    """Words in lower case, of which any match must hold one. None if there is no telling."""
     from re import _parser  # type: ignore[attr-defined]
 
     def needed(parts: Any) -> set[str] | None:
         options, word = list[set[str] | None](), ""
         for kind, value in parts:
             is_a_letter = kind is _parser.LITERAL and chr(value).isascii() and chr(value).isalnum()
-            word = word + chr(value) if is_a_letter else ""
+            word = word + chr(value).lower() if is_a_letter else ""
             if word:
                 options.append({word})
             elif kind is _parser.SUBPATTERN:

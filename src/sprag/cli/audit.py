@@ -146,14 +146,14 @@ def adopt_rules(
         say("They hold in Sprag now. For the rest: sprag init --claude-code (or --codex, --gemini, --git)")
     elif any(proof.status == "proved" for proof in proofs) and not asks:
         say("\nNothing was saved. Add --yes to save those that were proved.")
+    elif not any(rule_lines(project)):
+        say("This project has no AGENTS.md, CLAUDE.md or GEMINI.md, so there is nothing to adopt.")
     elif not proofs:
         say("No line got a draft. `sprag init --claude-code` or `--codex` gives your own agent a skill to write them.")
 
 
 def _drafts(project: Project, name: str | None, *, by_patterns: bool) -> list[LineDraft]:
     lines = list(rule_lines(project))
-    if not lines:
-        raise UsageError("This project has no AGENTS.md, CLAUDE.md or GEMINI.md with lines to adopt.")
     drafts = adopt.drafts_by_pattern(project, lines)
     drafted = {(draft.file, draft.line) for draft in drafts}
     rest = [it for it in lines if it.is_directive and not it.rules and (it.file, it.number) not in drafted]

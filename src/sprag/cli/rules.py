@@ -104,7 +104,7 @@ def learn(
     from sprag.cli.learn import learn_from
     from sprag.ratchet.learn import Proposal
 
-    guard = {key: value for key in KEYS if (value := given.pop(key))}
+    guard = {key: value for key in KEYS if (value := given.pop(key, None))}
     for key in guard.keys() & {"files", "protects", "changes_with"}:
         guard[key] = guard[key][0] if len(guard[key]) == 1 else list(guard[key])
     if case_only and (guard or given["rule"] or given["line"]):

@@ -39,9 +39,10 @@ def _day(time: int) -> str:
 
 
 def page(audit: Audit) -> str:
+    breaks = sum(rule.breaks for rule in audit.rules)
     figures = [
         f"{counted(audit.tokens, 'token')} of instructions on every turn",
-        f"{counted(sum(rule.breaks for rule in audit.rules), 'break')} of {counted(len(audit.rules), 'checkable rule')}",
+        f"{counted(breaks, 'break')} of {counted(len(audit.rules), 'checkable rule')}",
         f"{counted(audit.stale_lines, 'line')} naming something that is gone",
         f"{counted(len(audit.corrections), 'time')} that someone stepped in",
     ]

@@ -4,7 +4,6 @@ Nothing is put back here, since the user may have written it. The agent is told,
 """
 
 import json
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,17 +11,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sprag.checks.foresight import foreseen, reader
 from sprag.checks.guard import STOP, Guard, Hit, guard_in, lines_for, rule_files
 from sprag.checks.trail import Trail, passed_in, state_of
-from sprag.core.effects import Effect, FileEffect
+from sprag.core.effects import Effect
 from sprag.errors import UsageError
-from sprag.ratchet import agents
+from sprag.ratchet.hook_event import AgentEvent
 from sprag.ratchet.records import ratchet_folder, remember
 from sprag.ratchet.shortcut import call_name, leave_pass, stamp
 from sprag.shell.files import MAY_WRITE
 from sprag.shell.line import parse
-from sprag.tools.effects import effect_of
 from sprag.util.paths import from_root, project_root
 from sprag.util.text import short_hash
 
@@ -69,88 +66,46 @@ def reply_to(payload: bytes) -> None:
 
 class AgentHook:
     def __init__(self, event: dict[str, Any]) -> None:
-        self.event, name = event, event.get("hook_event_name", "PreToolUse")
-        is_codex = "turn_id" in event or event.get("tool_name") == "apply_patch"
-        is_gemini = str(name).startswith(("Before", "After"))
-        self.agent = agents.named("gemini" if is_gemini else "codex" if is_codex else "claude-code")
-        self.moment = self.agent.events.get(name, (None, ""))[0]
-        self.tool, self.input = str(event.get("tool_name", "")), dict(event.get("tool_input") or {})
-        folder = Path(event.get("cwd") or ".")
-        self.folder = (folder if folder.is_dir() else Path()).resolve()
+        self.event = AgentEvent(event)
         self.guards: list[Guard] = []
         self.said = Answer()
-        self.is_mending = False
+        self.is_mending = self.is_judged = False
 
     def answer(self) -> Answer:
-        """Trouble of Sprag's own blocks a call, since it can't be judged. It never blocks a stop."""
+        """Trouble of Sprag's own blocks a call that it couldn't judge. Any other trouble only goes to the user."""
         try:
-            if self.moment and self.base:
-                self._load(self.base)
-                {"before": self._before, "after": self._after, "stop": self._stop}[self.moment]()
-                self._leave_pass(self.base)
+            if self.event.moment and (base := self.event.base):
+                self.base = base
+                self._load(base)
+                {"before": self._before, "after": self._after, "stop": self._stop}[self.event.moment]()
+                self._leave_pass()
         except Exception as error:
-            told = self.said.refusals if self.moment == "before" else self.said.notices
+            told = self.said.refusals if self.event.moment == "before" and not self.is_judged else self.said.notices
             told.append(f"sprag: The guards couldn't be applied. {error}")
         return self.said
 
-    @cached_property
-    def _effects(self) -> list[Effect]:
-        return [effect_of(name, input) for name, input in self.agent.calls(self.tool, self.input)]
-
-    @property
-    def _targets(self) -> list[str]:
-        return [effect.edit.path if effect.edit else effect.command for effect in self._effects]
-
-    @property
-    def _destinations(self) -> list[Path]:
-        """The folder that the call writes in or moves to."""
-        first = self._effects[0] if self._effects else Effect()
-        moves = (
-            [it.words[-1] for it in parse(first.command).commands if it.program == "cd"]
-            if "cd " in first.command
-            else []
-        )
-        path = self.folder.joinpath(*([os.path.dirname(first.edit.path)] if first.edit else moves))
-        return [folder.resolve() for folder in (path, *path.parents) if os.path.isdir(folder)][:1]
-
-    @cached_property
-    def base(self) -> Path | None:
-        """The nearest folder with rules. A call may be at work in a worktree, a nested repository, or elsewhere."""
-        projects = [Path(it).resolve() for it in [os.environ.get("CLAUDE_PROJECT_DIR")] if it]
-        return self._nearest([*self._destinations, self.folder, *projects])
-
-    @staticmethod
-    def _nearest(starts: Sequence[Path]) -> Path | None:
-        for start in starts:
-            top = start
-            for folder in (start, *start.parents):
-                is_shared = folder != start and folder.stat().st_mode & 0o002
-                if not is_shared and rule_files(folder) and folder.is_relative_to(project_root(top)):
-                    return folder
-                top = folder.parent if (folder / ".git").exists() else top
-        return None
-
-    def _leave_pass(self, base: Path) -> None:
+    def _leave_pass(self) -> None:
         """Let the next shell call take the short way. An older pass goes stale by itself."""
         words = [guard.words for guard in self.guards]
-        is_about_to_change = self.moment == "before" and any(effect.edit for effect in self._effects)
-        if None in words or self.is_mending or is_about_to_change or base != self._nearest([self.folder]):
+        if None in words or self.is_mending or self.event.is_before_an_edit or not self.event.is_at_home:
             return
         if files := self.session.for_a_pass() if self._follows_calls else {"stamps": {}}:
             signs = [MAY_WRITE, r"\bcd\b", *sorted({word for each in words for word in each or ()})]
-            leave_pass(self.event, files | {"words": "|".join(signs), "stamps": files["stamps"] | self._stamps})
+            leave_pass(self.event.fields, files | {"words": "|".join(signs), "stamps": files["stamps"] | self._stamps})
 
     def _load(self, base: Path) -> None:
-        folders = [folder / name for folder in from_root(base, self.folder) for name in (".sprag", ".sprag/rules")]
+        folders = [
+            folder / name for folder in from_root(base, self.event.folder) for name in (".sprag", ".sprag/rules")
+        ]
         sources = [Path(__file__), *folders, *rule_files(base), *(path.parent for path in rule_files(base))]
         self._stamps = {str(path): stamp(str(path)) for path in sources}
         for path in rule_files(base):
             try:
                 self.guards += filter(None, [guard_in(path)])
             except UsageError as error:
-                if self.moment == "before" and not any(path.name in it for it in self._targets):
+                if self.event.moment == "before" and not self.event.names(path.name):
                     self.said.refusals.append(f"sprag: A rule is broken. {error}\n{_BROKEN}")
-                elif self.moment == "stop":
+                elif self.event.moment == "stop":
                     self.said.notices.append(f"Sprag: a rule is broken. {error}")
                 self.is_mending = True
 
@@ -159,24 +114,12 @@ class AgentHook:
         from sprag.ratchet.hooked_session import HookedSession
         from sprag.ratchet.working_tree import WorkingTree
 
-        assert self.base
-        name = short_hash(str(self.event.get("session_id")))
+        name = short_hash(str(self.event.fields.get("session_id")))
         return HookedSession(ratchet_folder(self.base) / "sessions" / name, WorkingTree(self.base, self.guards))
 
     @property
     def _follows_calls(self) -> bool:
         return any(guard.looks_at != "command" for guard in self.guards)
-
-    def _foreseen(self) -> Effect:
-        """One call may be several edits, and is judged as a whole."""
-        read, files = reader(self.folder) if self.moment == "before" else None, list[FileEffect]()
-        for effect in self._effects:
-            exact = foreseen(effect, self.folder, read)
-            # Other agents match text more loosely, so an edit that wouldn't apply here may still apply there.
-            files += exact.files if exact.files or not effect.edit else foreseen(effect, self.folder).files
-        files = [replace(file, path=os.path.relpath(self.folder / file.path, self.base)) for file in files]
-        files = [file for file in files if not file.path.startswith("../")]
-        return replace(next(iter(self._effects), Effect()), files=files, paths=[file.path for file in files])
 
     def _hits(self, guard: Guard, effect: Effect, memory: "Memory | None") -> list[Hit]:
         if not guard.run:
@@ -184,17 +127,15 @@ class AgentHook:
         from sprag.project import Project
         from sprag.project.offline_hooks import run_guard
 
-        assert self.base
         is_exempt = guard.without_the_exempt(effect) is not effect
         return [] if is_exempt else run_guard(Project(project_root(self.base), self.base), guard, effect, self.base)
 
     def _fired(self, guard: Guard, hits: Sequence[Hit], then: str = "") -> str:
-        assert self.base
-        remember(project_root(self.base), "firings", {"rule": guard.id, "agent": self.agent.name})
+        remember(project_root(self.base), "firings", {"rule": guard.id, "agent": self.event.agent.name})
         return "\n".join(filter(None, [guard.explain(hits), then]))
 
     def _before(self) -> None:
-        effect, asked = self._foreseen(), []
+        effect, asked = self.event.foreseen_effect(), []
         memory = self.session.recalled() if self._follows_calls else None
         touches_rules = not self.is_mending and any(path.lower().startswith(".sprag/") for path in effect.paths)
         own = [Guard.from_table("rules", _OWN_RULES)] if touches_rules else []
@@ -204,32 +145,34 @@ class AgentHook:
             seen = replace(effect, files=[file for file in effect.files if file.path not in mending])
             if not (hits := self._hits(guard, seen, memory)):
                 continue
-            if guard.action == "ask" and self.agent.can_ask and not hits[0].broke:
+            if guard.action == "ask" and self.event.agent.can_ask and not hits[0].broke:
                 self.said.questions.append(self._fired(guard, hits))
                 asked.append(guard.id)
             else:
                 self.said.refusals.append(self._fired(guard, hits, _CANT_ASK if guard.action == "ask" else ""))
+        self.is_judged = True
         if self._follows_calls and not self.said.refusals:
-            self.session.begin(call_name(self.event), effect, asked)
+            self.session.begin(call_name(self.event.fields), effect, asked)
 
     def _after(self) -> None:
         if not self._follows_calls:
             return
         from sprag.ratchet.hooked_session import Done
 
-        planned = self._foreseen()
+        planned = self.event.foreseen_effect()
         with self.session.remembering() as memory:
-            done = self.session.end(call_name(self.event), planned)
+            done = self.session.end(call_name(self.event.fields), planned)
             effect = done.effect if done else planned
             if any(guard.looks_at == "trail" for guard in self.guards):
                 self._follow(effect, memory.trail, exact=bool(done))
             done = done or Done(replace(planned, files=[]))
             for guard in (it for it in self.guards if it.id not in done.asked):
+                reads_changes = (
+                    guard.on in ("after_tool", "after_edit") if guard.run else guard.looks_at in ("texts", "paths")
+                )
                 if guard.commit_message:
                     self._judge_commits(guard, done, memory)
-                elif guard.on in ("after_tool", "after_edit") or (
-                    guard.looks_at in ("texts", "paths") and not guard.run
-                ):
+                elif reads_changes:
                     self._judge_files(guard, done.effect, memory)
             memory.trail.count_lines(lines_for(self.guards, done.effect))
             if not self.said.refusals:
@@ -240,12 +183,12 @@ class AgentHook:
         # What git brings is no work, but it may undo the agent's own, or bring that back.
         if effect.command and any(command.brings_files for command in parse(effect.command).commands):
             for path in trail.at_first:
-                if (now := state_of(self.session.tree.on_disk(path))) == trail.at_first[
-                    path
-                ] or path not in trail.changed:
+                now = state_of(self.session.tree.on_disk(path))
+                if now == trail.at_first[path] or path not in trail.changed:
                     trail.change(path, after=now)
-        status = 1 if effect.input.get("background") else self.agent.exit_code(self.event)
-        trail.ran(passed_in(effect, status or 0))
+        status = 1 if effect.input.get("background") else self.event.agent.exit_code(self.event.fields)
+        passed = passed_in(effect, status or 0)
+        trail.ran(command for command in passed if any(guard.is_met_by([command]) for guard in self.guards))
 
     def _judge_commits(self, guard: Guard, done: "Done", memory: "Memory") -> None:
         for commit, message in zip(done.commits, done.effect.messages, strict=True):
@@ -277,7 +220,7 @@ class AgentHook:
         with self.session.remembering() as memory:
             faults = [(guard, hits) for guard in self.guards if (hits := self._at_the_stop(guard, memory))]
             standing = [(it, hits) for it, hits in faults if it.action != "ask" and not hits[0].broke]
-            memory.refusals = memory.refusals + 1 if self.event.get("stop_hook_active") else 1
+            memory.refusals = memory.refusals + 1 if self.event.fields.get("stop_hook_active") else 1
             if standing and memory.refusals <= MOST_REFUSALS:
                 self.said.refusals += [_NOT_FINISHED, *(self._fired(guard, hits) for guard, hits in standing)]
             elif faults:
@@ -286,7 +229,7 @@ class AgentHook:
                 memory.trail.changed.clear()
 
     def _at_the_stop(self, guard: Guard, memory: "Memory") -> list[Hit]:
-        tree, stop = self.session.tree, replace(STOP, answer=str(self.event.get("last_assistant_message") or ""))
+        tree, stop = self.session.tree, replace(STOP, answer=str(self.event.fields.get("last_assistant_message") or ""))
         if guard.waits_for_the_stop or guard.on == "before_stop":
             return self._hits(guard, stop, memory)
         if commits := memory.commits.get(guard.id):

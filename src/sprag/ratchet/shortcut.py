@@ -11,6 +11,8 @@ import time
 import zlib
 from contextlib import suppress
 
+from sprag.shell.words import unquoted
+
 Event = dict[str, object]
 _SHELL_CALLS = (("PreToolUse", "Bash"), ("BeforeTool", "run_shell_command"))
 _WRITES_NOTHING = r"\d?>&\d|\d?> ?/dev/null\b"
@@ -56,8 +58,8 @@ def is_passed(payload: bytes) -> bool:
             return False
         with open(path, "rb") as file:
             left = json.load(file)
-        line = re.sub(r"""\\\n|["'\\]""", "", re.sub(_WRITES_NOTHING, " ", event["tool_input"]["command"]))
-        if left["key"] != key or re.search(left["words"], line, re.IGNORECASE):
+        line = unquoted(re.sub(_WRITES_NOTHING, " ", event["tool_input"]["command"]))
+        if left["key"] != key or re.search(left["words"], line):
             return False
         if any(stamp(name) != was for name, was in left["stamps"].items()):
             return False

@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import pairwise
 from pathlib import PurePath
 from typing import TYPE_CHECKING
@@ -17,6 +17,7 @@ SHELLS = {"bash", "sh", "zsh", "dash"}
 _WRAPPERS = {"env", "sudo", "command", "exec", "nohup", "setsid", "nice", "time", "timeout", "xargs", "stdbuf", "npx"}
 _WRAPPERS |= {"corepack", "bunx", "uvx", "doas"}
 _RUNNERS = {"uv", "poetry", "pdm", "pipenv", "hatch"}
+_QUOTING = re.compile(r"""["'\\\s]""")
 _MAX_NESTING = 8
 _MOST_FOLDERS = 64
 _MOST_READINGS = 200
@@ -47,9 +48,9 @@ class Command:
 
     @property
     def program(self) -> str:
-        return PurePath(self.words[0]).name or self.words[0]
+        return self.words[0].rstrip("/").rpartition("/")[2] or self.words[0]
 
-    @property
+    @cached_property
     def plain(self) -> str:
         """The command as it is usually written: without its program's folder, or git's options before the verb."""
         rest = self.words[1:]
@@ -157,7 +158,7 @@ def text_of(node: "Node") -> str:
 def word_of(node: "Node") -> str:
     text = text_of(node)
     try:
-        return " ".join(shlex.split(text))
+        return " ".join(shlex.split(text)) if _QUOTING.search(text) else text
     except ValueError:
         return text
 
