@@ -177,7 +177,7 @@ def test_typing_steers_escape_interrupts_and_a_slip_is_no_denial(terminal, serve
 
 
 def test_files_commands_skills_and_the_to_do_list(terminal, server, workspace):
-    write(workspace, {"src/parser.py": "PARSER", ".claude/commands/fix.md": "Mend issue $ARGUMENTS."})
+    write(workspace, {"src/parser.py": "PARSER", ".claude/commands/fix.md": "Mend line $ARGUMENTS."})
     server.script(use("todo", items=["[x] Read", "Mend"]), "Seen.", "Mended.")
     terminal.type("!echo FROM-$((1 + 1))")
     terminal.shows("FROM-2")
@@ -194,7 +194,7 @@ def test_files_commands_skills_and_the_to_do_list(terminal, server, workspace):
     )
     terminal.type("/fix 12")
     terminal.shows("Mended.")
-    assert "Mend issue 12." in server.last
+    assert "Mend line 12." in server.last
 
 
 def test_a_plan_is_accepted_and_continue_comes_back_to_the_end(terminal, server, workspace, sprag):

@@ -28,6 +28,11 @@ class Trail:
     # For each line, how many more there are than at first. Only `removes` needs it, to know the run's own lines.
     gained: dict[str, int] = field(default_factory=dict)
 
+    @classmethod
+    def of_changed(cls, paths: Iterable[str]) -> "Trail":
+        """These files have changed, and nothing else has happened."""
+        return cls(changed=dict.fromkeys(paths, 1))
+
     def note(self, effect: Effect, exit_code: int | None, *, exact: bool = True) -> None:
         """Add a call that has run. Its files' texts are whole if `exact`; otherwise they may be fragments."""
         for file in effect.files:
@@ -44,11 +49,12 @@ class Trail:
             del self.changed[path]
 
     def count_lines(self, files: Iterable[FileEffect]) -> None:
-        gained = Counter(self.gained)
         for file in files:
-            gained.update(map(str.strip, (file.after or "").splitlines()))
-            gained.subtract(map(str.strip, (file.before or "").splitlines()))
-        self.gained = {line: count for line, count in gained.items() if count}
+            difference = Counter(map(str.strip, (file.after or "").splitlines()))
+            difference.subtract(map(str.strip, (file.before or "").splitlines()))
+            for line, count in difference.items():
+                if total := self.gained.pop(line, 0) + count:
+                    self.gained[line] = total
 
     def ran(self, commands: Iterable[str]) -> None:
         self.tick += 1

@@ -11,7 +11,7 @@ from sprag.cli.terminal import one_line, print_json, say
 from sprag.project import Project
 from sprag.ratchet.check import Finding
 from sprag.ratchet.commits import Fault, is_shallow, records_in_git, why_not_in_git
-from sprag.util.text import Secrets, counted, mask_lookalikes
+from sprag.util.text import Secrets, counted
 
 SHALLOW = "! This clone is shallow, so most commits are unheard. `git fetch --unshallow` brings them."
 
@@ -25,7 +25,7 @@ def findings_of(project: Project, faults: Sequence[Fault], *, annotate: bool) ->
     found, secrets = [], Secrets()
     for fault in faults:
         guard, fails = fault.guard, fault.guard.action != "ask" or fault.hit.broke
-        detail = mask_lookalikes(secrets.mask(f"{fault.hit.evidence}\n  {guard.message}".strip()))
+        detail = secrets.mask_for_others(f"{fault.hit.evidence}\n  {guard.message}".strip())
         found.append(Finding(guard.id, "change", "failed" if fails else "warning", detail))
         if annotate:
             path = fault.hit.path and os.path.relpath(project.base / fault.hit.path, project.root)
@@ -48,7 +48,7 @@ def backtest_commits(project: Project, guards: Sequence[Guard], span: str | None
             "rule": id,
             "commit": it.place,
             "time": datetime.fromtimestamp(it.time, UTC),
-            "evidence": mask_lookalikes(secrets.mask(it.evidence)),
+            "evidence": secrets.mask_for_others(it.evidence),
         }
         for id, record in records.items()
         for it in record.breaks

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,19 +17,19 @@ from sprag.errors import SpragError, UsageError
 from sprag.project import Project
 from sprag.project.settings import Example
 from sprag.ratchet.cases import CaseTable, cases_folder
-from sprag.ratchet.check import example, path_for, wrong_examples
+from sprag.ratchet.check import example, examples_of, path_for, wrong_examples
 from sprag.ratchet.commits import records_in_git, why_not_in_git
 from sprag.ratchet.common_rules import recommended, sentences, suggestions
 from sprag.ratchet.instructions import Line, line_at, mark, rule_lines, written_at
 from sprag.ratchet.records import cached
 from sprag.ratchet.replay import Break, Record
 from sprag.ratchet.rules import free_id, rule_file, save_rule
-from sprag.ratchet.sessions import Progress, sessions
+from sprag.ratchet.sessions import Progress, record_in, sessions
 from sprag.ratchet.transcripts import find_transcripts
 from sprag.util.documents import invalid
 from sprag.util.git import Repository
 from sprag.util.paths import read_text
-from sprag.util.text import Secrets, mask_lookalikes
+from sprag.util.text import Secrets
 
 # With fewer chances than this since a line was written, older commits are heard too.
 _ENOUGH_COMMITS = 10
@@ -86,28 +87,29 @@ def read_drafts(path: Path) -> list[LineDraft]:
         raise UsageError(f"{path} is not valid JSON: {error}") from None
 
 
-def drafts_by_pattern(project: Project, lines: Sequence[Line]) -> list[LineDraft]:
+def proofs_by_pattern(project: Project, lines: Sequence[Line]) -> list[Proof]:
     """For the lines that have no rule yet. Of those that say the same, the first gets the guard."""
     taken = {rule.id for rule in project.rules} | {id for line in lines for id in line.rules}
     known, found = {rule.guard.fingerprint for rule in project.rules if rule.guard}, []
     for line in lines:
-        for suggestion in suggestions(line):
+        own = suggestions(line)
+        for suggestion in own:
             guard = Guard.from_table(suggestion.id, suggestion.guard)
-            is_settled = line.rules and suggestion.id in taken
-            if guard.fingerprint in known or is_settled or (line.rules and len(suggestions(line)) == 1):
+            is_settled = line.rules and (suggestion.id in taken or len(own) == 1)
+            if guard.fingerprint in known or is_settled:
                 continue
-            id = next(
-                it for it in (suggestion.id, *(f"{suggestion.id[:58]}-{n}" for n in range(2, 9999))) if it not in taken
-            )
-            examples = {"block": suggestion.block, "allow": suggestion.allow}
-            draft = LineDraft.model_validate(
-                {"file": line.file, "line": line.number, "id": id, "guard": suggestion.guard, **examples}
-            )
-            if prove_alone(project, draft, line).status == "proved":
+            ids = chain([suggestion.id], (f"{suggestion.id[:58]}-{number}" for number in count(2)))
+            id = next(it for it in ids if it not in taken)
+            draft = LineDraft.model_validate(vars(suggestion) | {"file": line.file, "line": line.number, "id": id})
+            if (proof := prove_alone(project, draft, line)).status == "proved":
                 known.add(guard.fingerprint)
                 taken.add(id)
-                found.append(draft)
+                found.append(proof)
     return found
+
+
+def drafts_by_pattern(project: Project, lines: Sequence[Line]) -> list[LineDraft]:
+    return [proof.draft for proof in proofs_by_pattern(project, lines)]
 
 
 def prove_alone(project: Project, draft: LineDraft, line: Line) -> Proof:
@@ -117,8 +119,7 @@ def prove_alone(project: Project, draft: LineDraft, line: Line) -> Proof:
         guard = Guard.from_table(draft.id.lower(), {"message": message, **draft.guard})
         if not draft.block:
             raise UsageError("It has no example to block, so nothing shows that it can fire.")
-        texts = [*(("block", text) for text in draft.block), *(("allow", text) for text in draft.allow)]
-        examples = [example(guard, expect, text, path_for(guard)) for expect, text in dict.fromkeys(texts)]
+        examples = examples_of(guard, draft.block, draft.allow, path_for(guard))
         problems = wrong_examples(guard, examples, project, None) or _against_its_line(project, guard, line)
     except SpragError as error:
         return Proof(draft, "refused", str(error), line)
@@ -127,8 +128,9 @@ def prove_alone(project: Project, draft: LineDraft, line: Line) -> Proof:
 
 def _message(line: Line) -> str:
     """What the agent is told: the line, with what leads into it and the commands that it leads into."""
-    leads_in = line.is_heading or line.advice.rstrip("*_").endswith(":")
-    commands = [f"`{code}`" for row in line.code.splitlines() if leads_in and (code := row.partition(" #")[0].strip())]
+    commands = [
+        f"`{code}`" for row in line.code.splitlines() if line.leads_in and (code := row.partition(" #")[0].strip())
+    ]
     above = [f"{it.rstrip(':*')}:" for it in line.context[-1:] if "before" in it.lower()]
     words = " ".join([*above, line.advice, ", ".join(commands)])
     return words.replace("**", "").strip()[:600]
@@ -183,7 +185,7 @@ def commit_records(project: Project, guards: Sequence[Guard]) -> dict[str, Recor
     def read() -> dict[str, Record]:
         records, secrets = records_in_git(project, list(usable.values())), Secrets()
         for record in records.values():
-            record.breaks = [replace(it, evidence=mask_lookalikes(secrets.mask(it.evidence))) for it in record.breaks]
+            record.breaks = [replace(it, evidence=secrets.mask_for_others(it.evidence)) for it in record.breaks]
         return records
 
     return cached(project.root, "commits", [head, sorted(usable)], dict[str, Record], read)
@@ -213,12 +215,12 @@ def prove(
     def with_history(proof: Proof) -> Proof:
         if not (proof.guard and proof.line and proof.status == "proved"):
             return proof
-        guard, key, time = proof.guard, proof.guard.fingerprint, since.get(proof.guard.id, 0)
-        in_sessions = Record.of(session.records.get(key, Record()) for session in past).since(time)
-        proof = replace(proof, sessions=Counts.of(in_sessions))
-        if (record := commits.get(key)) is None:
+        guard, time = proof.guard, since.get(proof.guard.id, 0)
+        proof = replace(proof, sessions=Counts.of(record_in(past, guard).since(time)))
+        if (record := commits.get(guard.fingerprint)) is None:
             return proof
-        counts = Counts.of(record.since(time) if len(record.since(time).chances) >= _ENOUGH_COMMITS else record)
+        recent = record.since(time)
+        counts = Counts.of(recent if len(recent.chances) >= _ENOUGH_COMMITS else record)
         if is_contradicted(guard, counts):
             problem = f"{counts.breaks} of {counts.chances} accepted commits break it, so it may block correct work."
             return replace(proof, status="contradicted", problem=problem, commits=counts)

@@ -9,11 +9,11 @@ from pathlib import Path
 from sprag.checks.guard import Guard
 from sprag.core.protocols import Journal
 from sprag.project import Project
-from sprag.ratchet.adopt import Counts, commit_records, drafts_by_pattern, first_stated, prove_alone
-from sprag.ratchet.instructions import Line, line_at, rule_lines, tokens_a_turn
+from sprag.ratchet.adopt import Counts, commit_records, first_stated, proofs_by_pattern
+from sprag.ratchet.instructions import Line, rule_lines, tokens_a_turn
 from sprag.ratchet.records import recall, remember
 from sprag.ratchet.replay import Record
-from sprag.ratchet.sessions import Correction, Progress, Session, sessions
+from sprag.ratchet.sessions import Correction, Progress, Session, record_in, sessions
 from sprag.ratchet.stale import Stale, stale_lines
 from sprag.ratchet.transcripts import find_transcripts
 from sprag.util.text import counted
@@ -103,9 +103,7 @@ def audit(journal: Journal, project: Project, path: Path | None, progress: Progr
     guarded: list[tuple[Guard, Line | None]] = [
         (rule.guard, marked.get(rule.id)) for rule in project.rules if rule.guard
     ]
-    for draft in drafts_by_pattern(project, lines):
-        proof = prove_alone(project, draft, line_at(lines, project, draft.file, draft.line))
-        guarded += [(proof.guard, proof.line)] if proof.guard else []
+    guarded += [(proof.guard, proof.line) for proof in proofs_by_pattern(project, lines) if proof.guard]
     guards = [guard for guard, _ in guarded]
     past = list(sessions(journal, project, transcripts, guards, progress))
     commits, since = commit_records(project, guards), first_stated(project, guarded, lines)
@@ -134,7 +132,7 @@ def _audited(
     past: Sequence[Session],
     commits: dict[str, Record],
 ) -> AuditedRule:
-    in_sessions = Record.of(session.records.get(guard.fingerprint, Record()) for session in past)
+    in_sessions = record_in(past, guard)
     own, in_git = (Counts.of(it.since(since or 0)) for it in (in_sessions, commits.get(guard.fingerprint, Record())))
     units = {"command": "command", "message": "commit", "trail": _MOMENTS.get(guard.before or "stop", "chance")}
     return AuditedRule(

@@ -68,7 +68,7 @@ class Incident(BaseModel):
 
     @property
     def trail(self) -> Trail:
-        return Trail(changed=dict.fromkeys(self.changed, 1))
+        return Trail.of_changed(self.changed)
 
 
 class Reproduction(BaseModel):

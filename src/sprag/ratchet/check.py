@@ -132,6 +132,11 @@ def example(guard: Guard, expect: str, text: str, path: str) -> Example:
     return Example.model_validate({"expect": expect, "tool": tool, "input": input})
 
 
+def examples_of(guard: Guard, block: Sequence[str], allow: Sequence[str], path: str) -> list[Example]:
+    texts = [*(("block", text) for text in block), *(("allow", text) for text in allow)]
+    return [example(guard, expect, text, path) for expect, text in dict.fromkeys(texts)]
+
+
 def path_for(guard: Guard) -> str:
     """A made-up path that the guard covers."""
     globs = (re.sub(r"\[(.)[^]]*\]", r"\1", glob).replace("**/", "").lstrip("/") for glob in listed(guard.files))
@@ -148,7 +153,7 @@ def _example_fires(guard: Guard, effect: Effect, project: Project, case: Case | 
     if guard.requires:
         return not guard.is_met_by(passed_in(effect, 0))
     if guard.changes_with:
-        return fires(guard, STOP, project, case, Trail(changed=dict.fromkeys(effect.paths, 1)))
+        return fires(guard, STOP, project, case, Trail.of_changed(effect.paths))
     return fires(guard, effect, project, case)
 
 

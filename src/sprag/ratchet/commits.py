@@ -30,7 +30,7 @@ def why_not_in_git(guard: Guard) -> str:
 
 def hits_in(guard: Guard, effect: Effect) -> list[Hit] | None:
     """The hits in a change that is judged as a whole, or None if the guard had no chance."""
-    trail = Trail(changed=dict.fromkeys(effect.paths, 1))
+    trail = Trail.of_changed(effect.paths)
     effect = STOP if guard.changes_with else effect
     return guard.hits(effect, trail) if guard.had_its_chance(effect, trail) else None
 

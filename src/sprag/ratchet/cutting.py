@@ -24,7 +24,7 @@ from sprag.ratchet.backtest import RecordedCall, RecordedRun
 from sprag.ratchet.cases import HERE, CaseTable, Conversation, Incident, StoredEffect, file_of
 from sprag.ratchet.patches import Patches
 from sprag.ratchet.privacy import LEFT_OUT, IgnoredText
-from sprag.util.text import Secrets, clip, map_strings, mask_lookalikes
+from sprag.util.text import Secrets, clip, map_strings
 from sprag.workspace import Sandbox, open_workspace
 from sprag.workspace.boundary import is_secret
 
@@ -53,7 +53,7 @@ class CaseBuilder:
             self._from_files = set(workspace.secrets())
 
     def masked(self, text: str) -> str:
-        return self._ignored.redact(mask_lookalikes(self._secrets.mask(text, self._from_files)))
+        return self._ignored.redact(self._secrets.mask_for_others(text, self._from_files))
 
     def shareable(self, value: Any) -> Any:
         """The value without secrets, and without this machine's paths."""

@@ -18,7 +18,7 @@ from sprag.project import Project
 from sprag.project.settings import Example
 from sprag.ratchet.backtest import Backtest, RecordedCall, RecordedRun, backtest
 from sprag.ratchet.cases import Case, Incident, cases_folder
-from sprag.ratchet.check import example, fires, path_for, wrong_examples
+from sprag.ratchet.check import examples_of, fires, path_for, wrong_examples
 from sprag.ratchet.cutting import CaseBuilder, UnsavedCase
 from sprag.ratchet.drafting import Draft, draft
 from sprag.ratchet.instructions import Line, append_line, file_for_lines, line_at, line_for, mark, rule_lines
@@ -176,9 +176,7 @@ class Learner:
         paths = [hit.path for hit in hits] + [file.path for file in effect.files if guard.covers(file.path)]
         path = next(filter(None, paths), path_for(guard))
         own = [] if guard.looks_at == "trail" else [hit.line or hit.path or effect.command for hit in hits[:1]]
-        block = [*proposal.block] or own
-        texts = [*(("block", text) for text in block), *(("allow", text) for text in proposal.allow)]
-        return [example(guard, expect, text, path) for expect, text in dict.fromkeys(texts)]
+        return examples_of(guard, proposal.block or own, proposal.allow, path)
 
     def save(self, lesson: Lesson) -> None:
         """Write the case, the rule and the line. The line goes last, so that no marker lacks its rule."""

@@ -21,7 +21,7 @@ from sprag.ratchet.replay import Record, Replay
 from sprag.ratchet.transcripts import Round, Transcript
 from sprag.shell.line import parse
 from sprag.tools.effects import effect_of
-from sprag.util.text import Secrets, mask_lookalikes, without_colours
+from sprag.util.text import Secrets, without_colours
 
 Progress = Callable[[int, int], None]
 _AN_ERROR = re.compile(
@@ -58,6 +58,10 @@ class Session:
     failures: dict[str, tuple[int, str]] = field(default_factory=dict)
 
 
+def record_in(past: Iterable[Session], guard: Guard) -> Record:
+    return Record.of(session.records.get(guard.fingerprint, Record()) for session in past)
+
+
 class _Tally:
     def __init__(self, session: Session, guards: Sequence[Guard]) -> None:
         self.session, self.secrets = session, Secrets()
@@ -66,7 +70,7 @@ class _Tally:
         session.records = {guard.fingerprint: Record() for guard in guards}
 
     def safe(self, text: str, room: int) -> str:
-        line = " ".join(mask_lookalikes(self.secrets.mask(text[:20_000])).split())
+        line = " ".join(self.secrets.mask_for_others(text[:20_000]).split())
         return line if len(line) <= room else f"{line[:room]}…"
 
     def take(self, effect: Effect, time: int, step: int, *, exact: bool = False, is_ours: bool = True) -> None:

@@ -26,6 +26,11 @@ class Item:
     code: str = ""
     code_lines: range = range(0)
 
+    @property
+    def leads_in(self) -> bool:
+        """Whether what follows it belongs to it."""
+        return self.is_heading or self.advice.rstrip("*_").endswith(":")
+
 
 def items(text: str) -> list[Item]:
     """Each item outside code blocks. A wrapped item is one; the items nested in it are others."""
@@ -39,7 +44,7 @@ def items(text: str) -> list[Item]:
     leads: list[str] = []
     for index, token in enumerate(tokens):
         if token.type.endswith("list_open"):
-            is_led = found and (leads or (found[-1].advice.rstrip("*_").endswith(":") and not found[-1].is_heading))
+            is_led = found and (leads or (found[-1].leads_in and not found[-1].is_heading))
             leads.append(found[-1].advice if is_led else "")
         elif token.type.endswith("list_close"):
             leads.pop()
@@ -103,7 +108,7 @@ def without_rules(text: str, ids: Sequence[str]) -> str:
     if not any(id.lower() in ids for id in MARKER.findall(text)):
         return text
     marked = [item for item in items(text) if not set(item.rules).isdisjoint(ids)]
-    leading = [item for item in marked if item.is_heading or item.advice.rstrip("*_").endswith(":")]
+    leading = [item for item in marked if item.leads_in]
     dropped = {number for item in marked for number in item.lines} | {it for item in leading for it in item.code_lines}
     kept = "".join(line for number, line in enumerate(_lines(text)) if number not in dropped)
     if not text.endswith("\n"):

@@ -245,6 +245,10 @@ class Secrets:
         text = _replace(clean(text), {*self._all, *from_files})
         return _replace(text, _tokens_in(text))
 
+    def mask_for_others(self, text: str, from_files: Iterable[str] = ()) -> str:
+        """For text that will be shared: also hide what only looks like a credential."""
+        return mask_lookalikes(self.mask(text, from_files))
+
 
 def without_colours(text: str) -> str:
     return _COLOURS.sub("", text)
