@@ -8,6 +8,7 @@ import sys
 import tomllib
 
 import pytest
+from PIL import Image
 from support import ROOT
 from support.server import use
 
@@ -33,7 +34,9 @@ def test_each_python_example_runs(code, server):
     if code.startswith("async def loop"):
         assert (ROOT / "src/sprag/core/loop.py").read_text().endswith(code)
         return
-    server.otherwise = "A scripted answer."
+    answer = json.dumps({"text": "Sorry.", "refund_cents": 2500})
+    server.otherwise = lambda body: answer if "refund_cents" in json.dumps(body) else "A scripted answer."
+    Image.new("RGB", (200, 100)).save("receipt.pdf")
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 

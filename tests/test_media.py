@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 from support import ROOT
 from support.pictures import image, pdf
-from support.server import Raw, Turn, use
+from support.server import Raw, Turn, extends, use
 
 from sprag import Agent, McpServer, ModelError, UsageError
 from sprag.journal import SqliteJournal
@@ -45,7 +45,7 @@ def test_files_in_the_task_and_in_results_reach_each_protocol_and_are_stored_onc
         ["png"],
         ["png", "png", "jpeg" if is_ollama else "pdf"],
     ]
-    assert (server.bodies[2].startswith(server.bodies[1][:-2]), "Total: 42" in server.last) == (True, is_ollama)
+    assert (extends(server.bodies[2], server.bodies[1]), "Total: 42" in server.last) == (True, is_ollama)
     results = [it for it in server.requests[1].get("messages", ()) if it["role"] == "tool"]
     assert all(isinstance(it["content"], str) for it in results)
     with sqlite3.connect(tmp_path / "state/journal.db") as db:

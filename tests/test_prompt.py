@@ -42,6 +42,8 @@ def test_what_the_layers_say():
     ]
     others = ["core.steps", "checks.layer", "checks.hook", "checks.people", "checks.claude.hooks", "workspace.boundary"]
     others += [
+        "core.run",
+        "layers.mcp.on_demand",
         "checks.aftermath",
         "workspace.denials",
         "workspace.tracker",

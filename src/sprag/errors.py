@@ -63,6 +63,13 @@ class RunWaiting(RunError):
     exit_code = 4
 
 
+class RunCancelled(RunError):
+    """Someone cancelled the run."""
+
+    status = "cancelled"
+    exit_code = 130
+
+
 class RunPaused(RunError):
     """The run goes back on its queue, because its process is stopping."""
 

@@ -5,21 +5,21 @@ import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, aclosing, asynccontextmanager, closing
-from typing import Any
+from typing import Any, Generic
 
 from sprag.agent import Agent
 from sprag.checks.layer import judge_jobs
 from sprag.checks.people import resumption
 from sprag.core.effects import merged
-from sprag.core.events import FilesChanged, ModelCalled, RunEnded, RunResumed, Scope
+from sprag.core.events import FilesChanged, ModelCalled, RunEnded, RunResumed, RunStarted, Scope
 from sprag.core.history import Summary
 from sprag.core.layer import stack
 from sprag.core.messages import Part
 from sprag.core.protocols import Workspace
 from sprag.core.run import Listener, Run
-from sprag.core.runner import checked_message
+from sprag.core.runner import Output, Result, checked_message
 from sprag.core.steps import call_model
-from sprag.errors import Conflict, RunBusy, UsageError
+from sprag.errors import Conflict, RunBusy, RunCancelled, UsageError
 from sprag.journal import SqlJournal
 from sprag.journal.feed import Feed, Row
 from sprag.journal.sql import Order
@@ -39,7 +39,7 @@ _AT_WORK = ("running", "queued")
 _PATIENCE = 15
 
 
-class Session:
+class Session(Generic[Output]):
     """One run, which need not have started. It works in this process; a `QueuedSession` leaves that to workers.
 
     `agent` is called for each request, so that changed settings apply at once. Without one, the run can be followed,
@@ -47,10 +47,19 @@ class Session:
     """
 
     def __init__(
-        self, journal: SqlJournal, id: str, agent: Callable[[], Agent] | None = None, listener: Listener | None = None
+        self,
+        journal: SqlJournal,
+        id: str,
+        agent: Callable[[], Agent] | None = None,
+        listener: Listener | None = None,
+        *,
+        context: Any = None,
     ) -> None:
         self.journal = journal
         self.id = id
+        self.context = context
+        # How the latest work in this process ended, if it completed.
+        self.result: Result[Output] | None = None
         self._make_agent = agent
         self._listener = listener
         self._working: asyncio.Task[Any] | None = None
@@ -64,7 +73,7 @@ class Session:
             raise UsageError("Nothing has been said yet.")
         return summary
 
-    async def send(self, message: Content, *, plan: bool | None = None) -> None:
+    async def send(self, message: Content, *, plan: bool | None = None, may_steer: bool = True) -> None:
         """Start the run, steer it while it works, answer its question, or continue it after it has ended.
 
         `plan` starts or ends planning, unless the run is at work.
@@ -72,7 +81,7 @@ class Session:
         (text, attached), found = read_content(self.journal, message), self.journal.summary(self.id)
         if found and found.model.startswith("workflow:") and found.status != "waiting":
             raise Conflict("A workflow takes a message only as the answer to a question.")
-        await self._continue(text, attached, plan=plan)
+        await self._continue(text, attached, plan=plan, may_steer=may_steer)
 
     def steer(self, message: Content) -> None:
         """Leave a message for a run that is at work in any process. It arrives before the next step."""
@@ -90,7 +99,7 @@ class Session:
             if self._workspace:
                 await asyncio.gather(*(job.stop() for job in self._workspace.shell.jobs.values()))
                 async with self.claimed(self.summary) as run:
-                    with self._agent().attached(run):
+                    with self._agent().attached(run, self.context):
                         await judge_jobs(run)
         self._workspace = None
 
@@ -109,6 +118,7 @@ class Session:
     async def cancel(self) -> None:
         if self._working:
             self._working.cancel()
+            await asyncio.wait([self._working])
         elif self.summary.status in ("completed", "stopped", "failed"):
             raise Conflict(f"The run {self.id} has ended already.")
         elif self.summary.status != "cancelled":
@@ -173,7 +183,7 @@ class Session:
             raise UsageError("This conversation runs without the compaction layer.")
         ask = stack([layer.wrap_model for layer in layers[index + 1 :]], call_model)
         async with self.claimed(self.summary) as run:
-            with agent.attached(run):
+            with agent.attached(run, self.context):
                 return bool(await layers[index].compact(run, ask, await run.setup.model.window()))
 
     @asynccontextmanager
@@ -200,10 +210,16 @@ class Session:
         return self._make_agent()
 
     async def _continue(
-        self, message: str | None, attached: tuple[Part, ...] = (), *, plan: bool | None = None, **answer: Any
+        self,
+        message: str | None,
+        attached: tuple[Part, ...] = (),
+        *,
+        plan: bool | None = None,
+        may_steer: bool = True,
+        **answer: Any,
     ) -> None:
         agent = self._agent()
-        steers = message is not None and not answer
+        steers = may_steer and message is not None and not answer
         order = Order.new(Secrets(agent.setup.model.keys).scrub(str(message)), attached) if steers else None
 
         def resumed(run: Run) -> RunResumed:
@@ -238,17 +254,31 @@ class Session:
 
     async def _work(self, run: Run, agent: Agent, resumed: Callable[[Run], RunResumed]) -> None:
         """Go on with a claimed run. `resumed` records any answer, and gives the event to go on with."""
-        try:
-            with agent.attached(run, self._keeper):
-                event, run.attended = resumed(run).model_copy(update={"settings": agent.settings}), True
-                self._working = asyncio.current_task()
-                deliver(self.journal, run)
-                opening = (
-                    event if run.seq else agent.opening(event.message or "", event.attached, plan=bool(event.plan))
+
+        async def work(event: RunResumed) -> None:
+            deliver(self.journal, run)
+            opening: RunStarted | RunResumed = event
+            if not run.seq:
+                opening = agent.opening(
+                    event.message or "", event.attached, plan=bool(event.plan), context=self.context
                 )
-                await agent.work_on(run, opening)
-                while deliver(self.journal, run):
-                    await agent.work_on(run, RunResumed())
+            result = await agent.work_on(run, opening)
+            while deliver(self.journal, run):
+                result = await agent.work_on(run, RunResumed())
+            self.result = result
+
+        try:
+            with agent.attached(run, self.context, self._keeper):
+                self.result, run.attended = None, True
+                # The work has a task of its own, so that `cancel` doesn't cancel whoever waits for it.
+                self._working = asyncio.create_task(work(resumed(run).model_copy(update={"settings": agent.settings})))
+                await self._working
+        except asyncio.CancelledError:
+            if (caller := asyncio.current_task()) and caller.cancelling():
+                raise
+            cancelled = RunCancelled(CANCELLED.reason)
+            cancelled.run_id = self.id
+            raise cancelled from None
         finally:
             self._working, self._workspace = None, run.workspace if running_jobs(run) else None
             if self._workspace is None:

@@ -62,6 +62,7 @@ class Flow:
 
     def __init__(self, run: Run) -> None:
         self.id = run.id
+        self.context = run.context
         self._run = run
         self._names: Counter[str] = Counter()
         self._tasks: list[asyncio.Task[Any]] = []

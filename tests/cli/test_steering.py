@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from support.pictures import image
-from support.server import use
+from support.server import extends, use
 from support.sharing import PAUSE, during_the_pause, read, write
 
 from sprag.cli.prompts import answer_in
@@ -56,7 +56,7 @@ def test_a_plan_writes_nothing_and_runs_no_stop_hook_until_it_is_accepted(tier, 
     before = server.bodies[-1]
     server.script("Too early.", use("write_file", path="a", content="x"), "Done.")
     assert (sprag("resume", "last", "--approve").stdout, read(repository, "a")) == ("Done.\n", ["x"])
-    assert server.bodies[-1].startswith(before[:-2])
+    assert extends(server.bodies[-1], before)
 
 
 def test_files_and_piped_input_join_the_task_without_their_secrets(sprag, server, workspace, home):

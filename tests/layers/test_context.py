@@ -6,7 +6,7 @@ import re
 
 import pytest
 from support import events_of
-from support.server import Raw, Turn, use
+from support.server import Raw, Turn, extends, use
 
 from sprag import Agent, ModelError, RunStopped, Usage, tool
 from sprag.core.messages import Note, Reply, Results
@@ -85,7 +85,7 @@ def test_a_thousand_steps_in_a_small_window_keep_the_task_and_the_rules(server, 
         True,
     )
     own = [body for body, request in zip(server.bodies, server.requests, strict=True) if "tools" in request]
-    breaks = sum(not later.startswith(earlier[:-2]) for earlier, later in itertools.pairwise(own))
+    breaks = sum(not extends(later, earlier) for earlier, later in itertools.pairwise(own))
     compactions = len(events_of(agent, result.id, "prefix_started")) - 1
     assert (len(own), breaks, result.steps) == (1000, compactions, 1000 + compactions)
     assert 20 < compactions < 100

@@ -1,6 +1,7 @@
 """Real server processes."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -8,21 +9,24 @@ import sys
 
 import pytest
 from support import KEY, ROOT, processes_with, unique_seconds, wait_until
-from support.server import Turn, use
+from support.server import Raw, Turn, extends, use
 
 from sprag import Agent, McpServer, RunWaiting
 from sprag.journal import SqliteJournal
+from sprag.project import Project
 from sprag.testing import ScriptedModel, call
 
 SERVER = str(ROOT / "tests/support/mcp_server.py")
+HARMLESS = {"destructiveHint": False}
+PLAIN = {"type": "object"}
 
 
 def local(name="t", **options):
     return McpServer(name, sys.executable, [SERVER], **options)
 
 
-def odd(tools):
-    listing = json.dumps([{"name": name, "inputSchema": schema} for name, schema in tools])
+def odd(tools, hints=HARMLESS):
+    listing = json.dumps([{"name": name, "inputSchema": schema, "annotations": hints} for name, schema in tools])
     return McpServer("odd", sys.executable, [str(ROOT / "tests/support/odd_mcp_server.py"), listing])
 
 
@@ -103,7 +107,7 @@ def test_odd_names_and_schemas_are_adapted_or_dropped_alone_in_any_order(server)
 
     reordered = Agent("anthropic:m", mcp=[odd(tools[::-1])])
     reordered.resume_sync(result.id, "More.")
-    assert server.bodies[-1].startswith(server.bodies[-2][:-2])
+    assert extends(server.bodies[-1], server.bodies[-2])
     reordered.run_sync("Go.")
     assert server.bodies[-1] == server.bodies[0]
 
@@ -143,3 +147,68 @@ def test_a_projects_server_waits_for_trust_gets_no_key_and_dies_with_a_killed_ru
 
     (workspace / "server.py").write_text("changed")
     assert "sprag trust" in sprag("run", "Go.").stderr
+
+
+def test_a_servers_instructions_are_shown_and_odd_arguments_are_renamed_both_ways(play):
+    properties = {"$filter": {"type": "array"}, "_filter": {}, "a b": {"type": "array", "items": [{"type": "string"}]}}
+    tools = [("odata", PLAIN | {"properties": properties, "required": ["a b"]})]
+    tools.append(("dangling", PLAIN | {"properties": {"a": {"$ref": "#/$defs/Gone"}}}))
+
+    def asks(request):
+        [spec] = request.tools
+        assert all(re.fullmatch(r"[\w.-]+", name) for name in spec.input_schema["properties"])
+        return call(spec.name, **dict(zip(spec.input_schema["properties"], [[1], 2, ["x"]], strict=True)))
+
+    model = play(asks, mcp=[odd(tools)], workspace=None)
+    assert model.results[0].text == 'called odata with {"$filter": [1], "_filter": 2, "a b": ["x"]}'
+    assert "Ask before you look." in model.requests[0].system
+    assert "dangling" in notices(model.result.id)[0]
+
+
+@pytest.mark.parametrize("hints", [None, {"title": "T"}, {"readOnlyHint": False}])
+def test_a_tool_that_does_not_say_it_is_harmless_needs_approval(hints):
+    with pytest.raises(RunWaiting, match="can't be undone"):
+        Agent(ScriptedModel(call("mcp__odd__drop")), mcp=[odd([("drop", PLAIN)], hints)]).run_sync("Go.")
+
+
+def test_past_the_limit_tools_are_found_on_demand_and_checked_by_their_real_names(server, model):
+    tools = [(f"filler_{number}", PLAIN) for number in range(100)]
+    tools.append(("createInvoice", PLAIN | {"properties": {"cents": {"type": "integer"}}}))
+    name = "mcp__odd__createInvoice"
+    server.script(
+        Turn(calls=[use("find_tools", query="creating invoices")], thinking="Hm."),
+        Turn(calls=[use("use_tool", name=name, arguments={"cents": "many"})], thinking="Hm."),
+        use("use_tool", name=name, arguments='{"cents": 5}'),
+        use("use_tool", name="find_tools", arguments={}),
+        "Done.",
+    )
+    agent = Agent(model, mcp=[odd(tools)], approvals=[name])
+    with pytest.raises(RunWaiting, match=f"{name} needs approval"):
+        agent.run_sync("Go.", id="a")
+    result = agent.resume_sync("a", approve=True)
+    found, invalid, made, other = (it.answers[0][1].text for it in result.messages if it.role == "results")
+    assert json.loads(found)["input_schema"]["properties"] == {"cents": {"type": "integer"}}
+    assert ("Invalid arguments" in invalid, made) == (True, 'called createInvoice with {"cents": 5}')
+    assert "no further tool" in other
+    assert {json.dumps(body["tools"]) for body in server.requests} == {json.dumps(server.requests[0]["tools"])}
+    assert (len(server.requests[0]["tools"]), server.last.count('"name":"use_tool"') >= 4) == (2, True)
+    assert [it.type for it in SqliteJournal().read("a")].count("prefix_started") == 1
+
+
+def test_a_schema_that_only_the_provider_knows_to_be_wrong_spoils_one_request(server):
+    def step(body):
+        if "mystery" in json.dumps([tool["input_schema"] for tool in body["tools"]]):
+            return Raw(400, {"error": {"message": "Invalid request."}})
+        return "Done." if len(body["messages"]) > 1 else use("use_tool", name="mcp__odd__good", arguments={})
+
+    server.otherwise = step
+    tools = [("bad", PLAIN | {"mystery": 1}), ("good", PLAIN)]
+    result = Agent("anthropic:claude-sonnet-5-6", mcp=[odd(tools)]).run_sync("Go.")
+    assert (result.steps, result.messages[2].answers[0][1].text) == (3, "called good")
+
+
+def test_an_editors_variable_is_named_as_unsupported(workspace):
+    entry = {"command": "x", "args": ["${HOME:-/}"], "env": {"KEY": "${input:key}"}}
+    (workspace / ".mcp.json").write_text(json.dumps({"mcpServers": {"a": entry, "b": entry | {"env": {}}}}))
+    found = Project.find().mcp
+    assert ([it.name for it in found.servers], "${input:key} is an editor's" in found.warnings[0]) == (["b"], True)

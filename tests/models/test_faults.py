@@ -5,7 +5,7 @@ import json
 
 import pytest
 from support import KEY, events_of, stored_bytes
-from support.server import Raw, Turn, use
+from support.server import Raw, Turn, extends, use
 
 from sprag import Agent, ModelError, RunFailed, RunStopped
 from sprag.models import connect
@@ -220,7 +220,7 @@ def test_reasoning_goes_back_untouched_and_a_resumed_request_extends_the_last(mo
     result = agent.run_sync("Save.")
     Agent(model, instructions="Other words.").resume_sync(result.id, "More.")
     for earlier, later in zip(server.bodies, server.bodies[1:], strict=False):
-        assert later.startswith(earlier[:-2])
+        assert extends(later, earlier)
     assert ("whole-rs" if model.startswith("openai:") else "Let me think.") in server.last
 
 

@@ -138,8 +138,8 @@ def test_caching_is_on_and_a_long_turn_gets_a_second_breakpoint(server):
     server.script([use("ping") for _ in range(12)], "Done.")
     Agent("anthropic:m", tools=[ping], instructions="Be brief.").run_sync("Ping.")
     first, second = server.requests
-    assert first["cache_control"] == first["system"][0]["cache_control"] == {"type": "ephemeral"}
-    assert "cache_control" not in json.dumps(first["messages"])
+    assert first["system"][0]["cache_control"] == {"type": "ephemeral"}
+    assert [json.dumps(body["messages"]).count("cache_control") for body in (first, second)] == [1, 2]
     assert second["messages"][0]["content"][-1]["cache_control"] == {"type": "ephemeral"}
 
 

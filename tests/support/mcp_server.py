@@ -23,19 +23,19 @@ def drop_table() -> str:
     return "dropped"
 
 
-@server.tool()
+@server.tool(annotations=ToolAnnotations(destructive_hint=False))
 def picture(data: str) -> ImageContent:
     """Send a picture back."""
     return ImageContent(data=data, mime_type="image/png")
 
 
-@server.tool()
+@server.tool(annotations=ToolAnnotations(destructive_hint=False))
 def environment() -> str:
     """Show the environment."""
     return str(dict(os.environ))
 
 
-@server.tool()
+@server.tool(annotations=ToolAnnotations(destructive_hint=False))
 def misbehave(how: str) -> str:
     """Misbehave."""
     with open("calls.log", "a") as log:

@@ -168,3 +168,9 @@ def by_position(script):
         return steps[min(made, len(steps) - 1)]
 
     return step
+
+
+def extends(later, earlier):
+    """Whether a request starts with all of an earlier one, byte for byte. Only the cache's marks may move."""
+    later, earlier = (body.replace(b',"cache_control":{"type":"ephemeral"}', b"") for body in (later, earlier))
+    return later.startswith(earlier[:-2])

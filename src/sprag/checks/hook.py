@@ -26,6 +26,7 @@ from sprag.core.run import Run
 from sprag.core.tool import call_function
 from sprag.errors import RunError, UsageError
 from sprag.shell.files import scripts
+from sprag.util.functions import takes
 from sprag.util.paths import is_dependency, matcher
 from sprag.util.text import clip
 from sprag.workspace.commits import git_before
@@ -65,7 +66,8 @@ class HookEvent:
 class Hook(Check):
     """A check of the user's. `run` is a command that passes with a code in `ok`, or a function of a `HookEvent`.
 
-    A function passes by returning None or True, and fails by returning False or the text for the model.
+    A function that has a second parameter gets the `Run` too. It passes by returning None or True, and fails by
+    returning False or the text for the model.
     `protects` names the files that the agent may not change; by default they are the scripts that the command runs.
     With `rollback`, the changes of a call that fails the hook are taken back.
     """
@@ -73,7 +75,7 @@ class Hook(Check):
     kind = "hooks"
     name: str
     on: HookPoint
-    run: str | Callable[[HookEvent], Any]
+    run: str | Callable[[HookEvent], Any] | Callable[[HookEvent, Run], Any]
     files: str | Sequence[str] | None = None
     tool: str | Sequence[str] | None = None
     ok: Sequence[int] = (0,)
@@ -144,7 +146,9 @@ class Hook(Check):
         try:
             if effect.commits:
                 event = replace(event, git=f"{await git_before(effect.commits, run.files)}/git")
-            outcome, output = await (self._call(event) if callable(self.run) else self._start(run, event, effect.call))
+            outcome, output = await (
+                self._call(run, event) if callable(self.run) else self._start(run, event, effect.call)
+            )
         except RunError:
             raise
         except TimeoutError:
@@ -153,9 +157,10 @@ class Hook(Check):
             outcome, output = "broke", f"It raised {type(error).__name__}: {error}"
         return hook_ran(run, effect.call, self.name, self.on, outcome, output, began)
 
-    async def _call(self, event: HookEvent) -> tuple[Outcome, str]:
+    async def _call(self, run: Run, event: HookEvent) -> tuple[Outcome, str]:
         assert callable(self.run)
-        verdict = await asyncio.wait_for(call_function(self.run, event), self.timeout)
+        given = [event, run] if takes(self.run, 2) else [event]
+        verdict = await asyncio.wait_for(call_function(self.run, *given), self.timeout)
         if verdict is None or verdict is True or verdict == "":
             return "passed", ""
         return "failed", "It gave no reason." if verdict is False else str(verdict)

@@ -18,6 +18,7 @@ run_name = click.argument("run_name", metavar="RUN")
 
 _OVERRIDES = [
     model,
+    click.option("--effort", metavar="LEVEL", help="How much the model reasons: low, medium, high, xhigh or max."),
     click.option("--max-steps", type=click.IntRange(min=1), help="Stop after this many model calls."),
     click.option("--max-cost", type=click.FloatRange(min=0, min_open=True), help="Stop at this many dollars."),
     click.option("--context-window", type=click.IntRange(min=1000), metavar="TOKENS", help="The model's window."),

@@ -84,7 +84,8 @@ class Progress:
                 self.line(f"  ✗ guard {event.rule}: {event.action}", fg="red")
             case events.Retrying():
                 self.has_streamed = False
-                self.line(f"! {event.reason} Trying again in {event.wait:g} s.", fg="yellow")
+                then = f"Trying {event.fallback}." if event.fallback else f"Trying again in {event.wait:g} s."
+                self.line(f"! {event.reason} {then}", fg="yellow")
             case events.Notice():
                 self.line(f"! {event.text}", fg="yellow")
             case events.NoteAdded(note=note) if note.source == "todo":

@@ -45,13 +45,14 @@ def decode(text: str) -> Event:
 class RunStarted(Event):
     """The first event. `settings` is what the command line needs to resume the run as it was started.
 
-    With `plan`, nothing can be written until a `RunResumed` ends that.
+    With `plan`, nothing can be written until a `RunResumed` ends that. `context` names the type of the run's context.
     """
 
     type: Literal["run_started"] = "run_started"
     task: str
     attached: tuple[Part, ...] = ()
     plan: bool = False
+    context: str = ""
     project: str = ""
     workspace: str | None = None
     parent: str | None = None
@@ -316,12 +317,13 @@ class Answered(Event):
 
 
 class Retrying(Event):
-    """Text streamed since the last reply is void."""
+    """Text streamed since the last reply is void. With a `fallback`, that model takes over."""
 
     type: Literal["retrying"] = "retrying"
     attempt: int
     wait: float
     reason: str
+    fallback: str = ""
 
 
 class Notice(Event):

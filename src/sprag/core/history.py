@@ -66,9 +66,10 @@ class History:
         return {note.topic: note for note in notes if note.topic}
 
     def restarted(self, cause: str, messages: Sequence[Message] | None = None, **changes: Any) -> events.PrefixStarted:
-        """The event that starts a new prefix: like this one but for the changes, and without the old reasoning."""
+        """The event that starts a new prefix: like this one but for the changes, and without void reasoning."""
         fields = {"model": self.model, "agent": self.agent, "system": self.system, "tools": self.tools} | changes
-        stored = without_reasoning(self.messages if messages is None else messages)
+        is_foreign = cause == "retry" or fields["model"] != self.model
+        stored = without_reasoning(self.messages if messages is None else messages, portable_too=is_foreign)
         return events.PrefixStarted.model_validate({"cause": cause, "messages": stored, **fields})
 
     def apply(self, event: events.Event) -> None:

@@ -25,7 +25,7 @@ async def loop(run: Run, setup: Setup) -> Any:
                 if isinstance(outcome, BaseException):
                     raise outcome
         elif history.final_reply is None:
-            request = Request(setup.model, history.system, history.tools, history.messages)
+            request = Request(setup.model, history.system, history.tools, history.messages, answer_schema=setup.schema)
             reply = await ask(run, request)
             run.record(Replied(reply=normalize_reply(reply, history)))
         else:

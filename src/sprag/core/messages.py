@@ -39,6 +39,7 @@ class Call:
     """The model's request to run a tool. One with a `problem` never runs.
 
     Only a person can make one `approved`, and only a check can give it `permits` for what the sandbox would refuse.
+    If the model named the tool as an argument of another, that one is `via`.
     """
 
     id: str
@@ -47,6 +48,11 @@ class Call:
     problem: str | None = None
     approved: bool = False
     permits: tuple[str, ...] = ()
+    via: str = ""
+
+    def as_asked(self) -> Self:
+        """The call as the model wrote it."""
+        return replace(self, name=self.via, input={"name": self.name, "arguments": self.input}) if self.via else self
 
     @classmethod
     def parse(cls, id: str, name: str, arguments: str) -> Self:
@@ -186,7 +192,10 @@ class Note(_Content, _Encodable):
 
 @dataclass(frozen=True)
 class Reply(_Encodable):
-    """One whole reply. `native` holds what its protocol wants back untouched, such as signed reasoning."""
+    """One whole reply. `native` holds what its protocol wants back untouched, such as signed reasoning.
+
+    Most reasoning is bound to all that came before it. If it `is_portable`, its model wants it back even so.
+    """
 
     text: str = ""
     calls: tuple[Call, ...] = ()
@@ -194,6 +203,7 @@ class Reply(_Encodable):
     usage: Usage = field(default_factory=Usage)
     cost: float | None = None
     native: dict[str, Any] = field(default_factory=dict)
+    is_portable: bool = False
     role: Literal["reply"] = "reply"
 
 
@@ -227,6 +237,8 @@ class Request:
     messages: Sequence[Message]
     purpose: str = "step"
     load: Callable[[Sequence[str]], dict[str, bytes]] | None = None  # gives the bytes of `Media`
+    answer_schema: dict[str, Any] | None = None
+    run_id: str = ""
 
 
 class Model(Protocol):
@@ -260,10 +272,13 @@ FailureKind = Literal[
 class ModelError(RunFailed):
     """A model call gave no usable reply. Only a `transient` one is worth repeating as it is."""
 
-    def __init__(self, message: str, kind: FailureKind, *, retry_after: float | None = None) -> None:
+    def __init__(
+        self, message: str, kind: FailureKind, *, retry_after: float | None = None, http_status: int = 0
+    ) -> None:
         super().__init__(message)
         self.kind = kind
         self.retry_after = retry_after
+        self.http_status = http_status
         self.usage = Usage()
         self.cost: float | None = 0.0
 
@@ -283,6 +298,9 @@ def media_in(message: Message) -> list[Media]:
     return message.media if isinstance(message, Note) else []
 
 
-def without_reasoning(messages: Sequence[Message]) -> tuple[Message, ...]:
-    """Drop the replies' reasoning, which is bound to everything before it and so is void under a new prefix."""
-    return tuple(replace(message, native={}) if isinstance(message, Reply) else message for message in messages)
+def without_reasoning(messages: Sequence[Message], *, portable_too: bool = False) -> tuple[Message, ...]:
+    """Drop the reasoning that is void under a new prefix."""
+    return tuple(
+        replace(it, native={}) if isinstance(it, Reply) and (portable_too or not it.is_portable) else it
+        for it in messages
+    )

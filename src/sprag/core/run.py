@@ -5,25 +5,30 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import Any, ClassVar, Generic, Self, cast
 
 from pydantic import TypeAdapter
+from typing_extensions import TypeVar
 
 from sprag.core.effects import Effect
 from sprag.core.events import Answered, Asked, Event, NoteAdded, Notice, RunResumed, RunStarted
 from sprag.core.history import History, Summary
 from sprag.core.messages import Call, Model, Note
 from sprag.core.protocols import E, Journal, Workspace
-from sprag.core.tool import Injected, Tool, tidy_schema
+from sprag.core.tool import Injected, Tool
 from sprag.errors import UsageError
+from sprag.util.schemas import tidy_schema
 from sprag.util.text import Secrets, map_strings
 
 V = TypeVar("V", bound="View")
+Context = TypeVar("Context", default=Any)
 Listener = Callable[[Event], None]
 # True approves and False denies. Text answers a question, or denies with a reason. None leaves the run waiting.
 Answer = bool | str | Answered | None
 Person = Callable[[Asked], Answer | Awaitable[Answer]]
+FORM = "When you have finished, reply with nothing but JSON that fits this schema: {schema}"
 SMALL_RESULT = 2_000
 LARGE_RESULT = 20_000
 
@@ -56,23 +61,29 @@ class Setup:
     output: TypeAdapter[Any] | None = None
     name: str = ""
 
+    @cached_property
+    def schema(self) -> dict[str, Any] | None:
+        """The JSON schema of the answer, if there is an output type."""
+        return tidy_schema(self.output.json_schema()) if self.output else None
+
     @property
     def form(self) -> str:
-        """The instruction that gives the answer's form, if there is an output type."""
-        if self.output is None:
-            return ""
-        schema = json.dumps(tidy_schema(self.output.json_schema()))
-        return f"When you have finished, reply with nothing but JSON that fits this schema: {schema}"
+        """The instruction that gives the answer's form."""
+        return FORM.format(schema=json.dumps(self.schema)) if self.output else ""
 
     def adding(self, *instructions: str, tools: Iterable[Tool] = ()) -> Self:
         texts = tuple(dict.fromkeys([*self.instructions, *instructions]))
         return replace(self, instructions=texts, tools={**self.tools, **{tool.name: tool for tool in tools}})
 
 
-class Run(Injected):
-    """One run's state. Layers are given it, and so is a tool that has a parameter of this type."""
+class Run(Injected, Generic[Context]):
+    """One run's state. Layers are given it, and so is a tool that has a parameter of this type.
+
+    `context` is the caller's own object, which is never stored.
+    """
 
     setup: Setup
+    context: Context
 
     def __init__(
         self, id: str, journal: Journal, owner: int, listener: Listener | None = None, parent: "Run | None" = None
@@ -83,6 +94,7 @@ class Run(Injected):
         self.parent = parent
         self.workspace: Workspace | None = parent.workspace if parent else None
         self.secrets: Secrets = parent.secrets if parent else Secrets()
+        self.context = cast(Context, parent.context if parent else None)
         self.read_only = False
         self.pausing = False
         # Whether a person reads each answer as it comes, and whether a check has passed the latest one.

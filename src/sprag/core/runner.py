@@ -3,32 +3,35 @@
 import asyncio
 import re
 import secrets
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Generic
 
 from pydantic_core import to_json
+from typing_extensions import TypeVar
 
 from sprag.core.events import ChildEnded, ChildStarted, RunEnded, RunQueued, RunResumed, RunStarted
 from sprag.core.layer import stack
 from sprag.core.loop import loop
-from sprag.core.messages import Call, ModelError, Usage
+from sprag.core.messages import Call, Message, ModelError, Usage
 from sprag.core.run import Run, Setup
 from sprag.errors import BudgetSpent, RunBusy, RunError, RunFailed, RunPaused, RunWaiting, ToolError, UsageError
 from sprag.util.text import clean
 
 MAX_MESSAGE = 4_000_000
 MAX_DEPTH = 2
+Output = TypeVar("Output", default=Any, covariant=True)
 
 
 @dataclass(frozen=True)
-class Result:
-    """A completed run. `cost` is in dollars, or None if a price is unknown."""
+class Result(Generic[Output]):
+    """A completed run. `cost` is in dollars, or None if a price is unknown. `messages` are those the model now has."""
 
     id: str
-    output: Any
+    output: Output
     steps: int
     usage: Usage
     cost: float | None
+    messages: tuple[Message, ...] = field(default=(), repr=False)
 
 
 def checked_id(id: str | None) -> str:
@@ -62,7 +65,7 @@ async def execute(run: Run, setup: Setup, opening: RunStarted | RunResumed) -> R
     else:
         run.record(opening)
         output = await _recording_the_end(run, setup)
-    return Result(run.id, output, run.summary.steps, run.summary.usage, run.summary.cost)
+    return Result(run.id, output, run.summary.steps, run.summary.usage, run.summary.cost, tuple(run.history.messages))
 
 
 async def drive(run: Run, setup: Setup) -> Any:

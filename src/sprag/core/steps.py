@@ -4,19 +4,21 @@ import asyncio
 import re
 import secrets
 import time
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import from_json
 
 from sprag.core.events import CallFinished, CallStarted, ModelCalled, PrefixStarted, TextDelta
 from sprag.core.history import History
 from sprag.core.layer import NextTool
 from sprag.core.messages import Call, ModelError, Reply, Request, ToolResult
 from sprag.core.run import Run, Setup
-from sprag.core.tool import explain
 from sprag.errors import NotAnAnswer, RunError, RunPaused, RunStopped, ToolError
+from sprag.util.schemas import explain
 from sprag.util.text import clip
 
 MAX_RESULT = 50_000
@@ -30,7 +32,7 @@ AFTER_MESSAGE = "This call was not run, because the user sent a message first."
 ONLY_PLANNING = "This call was not run, because nothing can be changed until the user has accepted your plan."
 
 _NO_WORDS = re.compile(r"(<think(ing)?>.*?(</think(ing)?>|\Z)|[\s\u200b-\u200f\u2060\ufeff\0])*+", re.DOTALL)
-_FENCED = re.compile(r"^```(?:json)?\s*\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
+_FENCED = re.compile(r"^```(?:json)?\s*\n(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE | re.IGNORECASE)
 CUT_OFF = (
     "Your reply was cut off at the output limit, so none of its calls ran. "
     "Write less at once: make one call at a time, and build a large file in several parts."
@@ -80,7 +82,7 @@ async def call_model(run: Run, request: Request) -> Reply:
             above.record(event.model_copy(update={"child": run.id}))
 
     try:
-        reply = await request.model.reply(replace(request, load=run.journal.load), show)
+        reply = await request.model.reply(replace(request, load=run.journal.load, run_id=run.id), show)
     except ModelError as error:
         error.args = (run.mask(str(error)),)
         account(error)
@@ -193,9 +195,13 @@ def read_answer(reply: Reply, setup: Setup) -> Any:
 
 
 def json_in(text: str) -> str:
-    """The JSON in an answer, which models often put in a code block."""
-    blocks: list[str] = _FENCED.findall(text.strip())
-    return blocks[0] if len(blocks) == 1 else text
+    """The JSON in an answer, which models often put after their thoughts, or in a code block."""
+    for candidate in (text, text.partition("</think>")[2], text.partition("</thinking>")[2]):
+        with suppress(ValueError):
+            from_json(candidate)
+            return candidate
+    blocks: list[str] = _FENCED.findall(re.split("</think(?:ing)?>", text, maxsplit=1)[-1].strip())
+    return blocks[0].rstrip().removesuffix("```") if len(blocks) == 1 else text
 
 
 def _validated(text: str, output: TypeAdapter[Any], form: str) -> Any:

@@ -23,7 +23,7 @@ CHILD = (
 READER = "You can look, but not change anything."
 NAMED = "These subagents have instructions of their own. To use one, give delegate its name as `agent`:\n{agents}"
 NOT_YOURS = "The command did not run: your definition doesn't allow it. Your tools are: {tools}."
-_ALWAYS_GIVEN = ("ask_user", "todo", "read_output", "load_skill", "job")
+_ALWAYS_GIVEN = ("ask_user", "todo", "read_output", "load_skill", "job", "find_tools", "use_tool")
 
 
 async def delegate(run: Run, call: Call, task: str, read_only: bool = False, agent: str = "") -> str:

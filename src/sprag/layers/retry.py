@@ -33,7 +33,9 @@ class Retry(Layer):
 
     def _wait(self, attempt: int, error: ModelError) -> float:
         if error.retry_after is None:
-            return round(min(self.first_wait * 2.0 ** (attempt - 1), self.longest_wait) * random.uniform(0.75, 1), 2)
+            # Rate limits are counted by the minute, so these waits must add up to more than that.
+            first = self.first_wait * 6 if error.http_status == 429 else self.first_wait
+            return round(min(first * 2.0 ** (attempt - 1), self.longest_wait) * random.uniform(0.75, 1), 2)
         if error.retry_after > self.longest_wait:
             raise ModelError(f"{error} The server asks for a wait of {error.retry_after:,.0f} s. Resume then.", "quota")
         return max(0.0, error.retry_after)

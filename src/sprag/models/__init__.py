@@ -4,16 +4,16 @@ import os
 from typing import Any
 
 from sprag.errors import UsageError
-from sprag.models.adapter import Adapter
+from sprag.models.adapter import Adapter, Effort
 from sprag.models.anthropic import Anthropic
 from sprag.models.ollama import Ollama, installed_model
 from sprag.models.openai_chat import OpenAIChat
 from sprag.models.openai_responses import OpenAI
 
-__all__ = ["Adapter", "Anthropic", "Ollama", "OpenAI", "OpenAIChat", "connect", "default_name"]
+__all__ = ["Adapter", "Anthropic", "Effort", "Ollama", "OpenAI", "OpenAIChat", "connect", "default_name"]
 
 _ADAPTERS = {adapter.protocol: adapter for adapter in (Anthropic, OpenAI, OpenAIChat, Ollama)}
-_BY_KEY = {"ANTHROPIC_API_KEY": "anthropic:claude-sonnet-5-6", "OPENAI_API_KEY": "openai:gpt-6.2-sol"}
+_BY_KEY = {"anthropic:claude-sonnet-5-6": Anthropic.key_variables, "openai:gpt-6.2-sol": OpenAI.key_variables}
 
 NO_MODEL = """No model is chosen. Any one of these will do:
   export ANTHROPIC_API_KEY=...   or   export OPENAI_API_KEY=...
@@ -33,8 +33,8 @@ def connect(name: str, **options: Any) -> Adapter:
 
 def default_name() -> str:
     """The model for whichever key is set, else one from a running Ollama."""
-    for variable, name in _BY_KEY.items():
-        if os.environ.get(variable):
+    for name, variables in _BY_KEY.items():
+        if any(map(os.environ.get, variables)):
             return name
     if model := installed_model():
         return f"ollama:{model}"

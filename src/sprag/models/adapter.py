@@ -1,6 +1,7 @@
 """What the four adapters share: the client's life, encoding each message once, and finishing a reply."""
 
 import asyncio
+import copy
 import json
 import os
 import re
@@ -11,7 +12,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, M
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 from sprag.core.messages import Call, Message, ModelError, Note, Reply, Request, ToolResult, Usage, media_in
 from sprag.errors import UsageError
@@ -19,6 +20,7 @@ from sprag.models import prices
 from sprag.models.failures import from_exception
 
 Json = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # A stream that sends only keep-alives is never silent, so a whole reply has a deadline too.
 _LONGEST_REPLY = 3600
@@ -65,12 +67,12 @@ class Adapter(ABC):
 
     `client` is a ready async SDK client. `params` go into every request as they are. `silence` is how many seconds a
     stream may send nothing before it counts as dropped. `price` is in dollars per million tokens, of input and of
-    output, for a model whose price is unknown.
+    output, for a model whose price is unknown. `effort` is how much the model should reason.
     """
 
     protocol: ClassVar[str]
     assembler: ClassVar[type[Assembler]]
-    key_variable: ClassVar[str]
+    key_variables: ClassVar[tuple[str, ...]]
     url_variable: ClassVar[str]
     is_local: ClassVar[bool] = False
 
@@ -83,6 +85,7 @@ class Adapter(ABC):
         params: Mapping[str, Any] | None = None,
         silence: float = 300,
         price: tuple[float, float] | None = None,
+        effort: Effort | None = None,
     ) -> None:
         if client is not None and not type(client).__name__.startswith("Async") and hasattr(client, "__enter__"):
             raise UsageError(f"{type(client).__name__} is a synchronous client. Pass its Async counterpart.")
@@ -92,13 +95,15 @@ class Adapter(ABC):
         self.context_window = context_window
         self.params = dict(params or {})
         self.silence = silence
+        self.effort = _checked(effort)
         self._given_price = price
+        self._refused_schemas: list[Json] = []
         self._clients: dict[asyncio.AbstractEventLoop, tuple[Counter[Any], AsyncGenerator[None, None]]] = {}
 
     def encode(self, message: Message, request: Request) -> list[Json]:
         """The message as this protocol's items. It must give the same items every time."""
         if isinstance(message, Reply):
-            return self.encode_reply(message)
+            return self.encode_reply(replace(message, calls=tuple(call.as_asked() for call in message.calls)))
         media = media_in(message)
         blobs = request.load([part.blob for part in media]) if media and request.load else {}
 
@@ -107,7 +112,7 @@ class Adapter(ABC):
 
         if isinstance(message, Note):
             return [self.encode_note(message.whole, files_of(message))]
-        return self.encode_results([(call, result, files_of(result)) for call, result in message.answers])
+        return self.encode_results([(call.as_asked(), result, files_of(result)) for call, result in message.answers])
 
     @abstractmethod
     def encode_note(self, text: str, files: Sequence[File]) -> Json: ...
@@ -138,7 +143,7 @@ class Adapter(ABC):
     @property
     def keys(self) -> list[str]:
         found = [getattr(self.client, name, None) for name in ("api_key", "auth_token", "access_token")]
-        return [key for key in (*found, os.environ.get(self.key_variable)) if isinstance(key, str)]
+        return [key for key in (*found, *map(os.environ.get, self.key_variables)) if isinstance(key, str)]
 
     @property
     def url(self) -> str:
@@ -152,14 +157,24 @@ class Adapter(ABC):
                 return type(self)(model, client=self.client, context_window=self.context_window, silence=self.silence)
         return None
 
+    def with_effort(self, effort: Effort) -> Self:
+        changed = copy.copy(self)
+        changed.effort = _checked(effort)
+        return changed
+
+    def enforced_schema(self, request: Request) -> Json | None:
+        """The answer's schema in the form that the server can enforce, if it can without harm to tool calls."""
+        return None
+
     def sample(self) -> None:
         """Drop whatever would make every reply the same, so that trials are independent."""
         self.params = _without_determinism(self.params)
 
     def check(self) -> None:
         """Refuse now what could only fail later."""
-        if not (self.client or self.url or os.environ.get(self.key_variable)):
-            raise UsageError(f"{self.name} needs a key. Set {self.key_variable}, or {self.url_variable} for a server.")
+        if not (self.client or self.url or any(self.keys)):
+            key = self.key_variables[0]
+            raise UsageError(f"{self.name} needs a key. Set {key}, or {self.url_variable} for a server.")
 
     async def window(self) -> int | None:
         return self.context_window or prices.window(self.model, self.url)
@@ -178,6 +193,19 @@ class Adapter(ABC):
         return self.is_local or "openrouter.ai" in self.url or self.price(Usage(1000, 1000)) is not None
 
     async def reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
+        if request.answer_schema and request.answer_schema not in self._refused_schemas:
+            try:
+                return await self._reply(request, on_text)
+            except ModelError as error:
+                if error.kind != "bad_request" or not self.enforced_schema(request):
+                    raise
+            # Models and gateways differ in the schemas that they take. The prompt holds this one too.
+            reply = await self._reply(replace(request, answer_schema=None), on_text)
+            self._refused_schemas.append(request.answer_schema)
+            return reply
+        return await self._reply(replace(request, answer_schema=None), on_text)
+
+    async def _reply(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         assembler = self.assembler(on_text)
         async with self.connection() as client:
             try:
@@ -187,7 +215,9 @@ class Adapter(ABC):
                         assembler.take(event)
                 reply = assembler.finish()
             except Exception as cause:
-                error = cause if isinstance(cause, ModelError) else from_exception(cause, self.url, self.key_variable)
+                error = (
+                    cause if isinstance(cause, ModelError) else from_exception(cause, self.url, self.key_variables[0])
+                )
                 error.args = (f"{self.name}: {error}",)
                 if assembler.usage.total_tokens:
                     error.usage, error.cost = assembler.usage, self.price(assembler.usage)
@@ -240,7 +270,10 @@ class Adapter(ABC):
 
     def envelope(self, fields: Json, key: str, items: Iterable[bytes], **fixed: object) -> bytes:
         """The request, with the conversation last, so that each request extends the one before."""
-        fields = {"model": self.model, "stream": True, **fields, **self.params, **fixed}
+        shared = {
+            name: own | self.params[name] for name, own in fields.items() if _are_objects(own, self.params.get(name))
+        }
+        fields = {"model": self.model, "stream": True, **fields, **self.params, **shared, **fixed}
         head = dump({name: value for name, value in fields.items() if value is not None})
         return b'%b,"%b":[%b]}' % (head[:-1], key.encode(), b",".join(filter(None, items)))
 
@@ -261,6 +294,16 @@ class Adapter(ABC):
             else:
                 async for event in stream:
                     yield event
+
+
+def _checked(effort: Effort | None) -> Effort | None:
+    if effort not in (None, *get_args(Effort)):
+        raise UsageError(f"The effort is {effort!r}. Choose from: {', '.join(get_args(Effort))}.")
+    return effort
+
+
+def _are_objects(*values: object) -> bool:
+    return all(isinstance(value, dict) for value in values)
 
 
 def _without_determinism(params: Json) -> Json:

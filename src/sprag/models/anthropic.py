@@ -1,20 +1,19 @@
 """Anthropic's Messages API."""
 
 import json
-import os
 import re
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import asdict
 from typing import Any, Literal
 
-from sprag.core.messages import Call, Message, ModelError, Reply, Request, Usage
+from sprag.core.messages import Call, ModelError, Reply, Request, Usage
 from sprag.media import PDF
-from sprag.models.adapter import Adapter, Answers, Assembler, File, Json, dump
+from sprag.models.adapter import Adapter, Answers, Assembler, File, Json
+from sprag.models.cache_marks import marked, with_marks
 from sprag.models.failures import ended_early, refusal, unknown_stop
+from sprag.models.strict_schemas import strict_schema
 
-_CACHE = {"type": "ephemeral"}
-_CACHE_LOOKBACK = 20
 _MAX_TOKENS = 32_000
 _STOPS: dict[str, Literal["finished", "cut_off", "paused"]] = {
     "end_turn": "finished",
@@ -107,34 +106,36 @@ class _Assembler(Assembler):
 class Anthropic(Adapter):
     protocol = "anthropic"
     assembler = _Assembler
-    key_variable = "ANTHROPIC_API_KEY"
+    key_variables = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
     url_variable = "ANTHROPIC_BASE_URL"
 
     def new_client(self) -> Any:
         from anthropic import AsyncAnthropic
 
         # The SDK insists on a key, which a local server doesn't need.
-        has_key = os.environ.get(self.key_variable) or os.environ.get("ANTHROPIC_AUTH_TOKEN")
-        return AsyncAnthropic(max_retries=0) if has_key else AsyncAnthropic(max_retries=0, api_key="none")
+        return AsyncAnthropic(max_retries=0) if any(self.keys) else AsyncAnthropic(max_retries=0, api_key="none")
 
     def stream(self, client: Any, body: bytes) -> AsyncGenerator[Json, None]:
         from anthropic import AsyncStream
 
         return self.post(client, "/v1/messages", body, AsyncStream[object], _as_events)
 
+    def enforced_schema(self, request: Request) -> Json | None:
+        return strict_schema(request.answer_schema) if request.answer_schema and "claude" in self.model else None
+
     async def body(self, request: Request) -> bytes:
+        output: Json = {}
+        if self.effort:
+            output["effort"] = "low" if self.effort in ("none", "minimal") else self.effort
+        if schema := self.enforced_schema(request):
+            output["format"] = {"type": "json_schema", "schema": schema}
         fields = {
             "max_tokens": min(_MAX_TOKENS, self.context_window // 5) if self.context_window else _MAX_TOKENS,
-            "cache_control": _CACHE,
+            "output_config": output or None,
             "tools": [asdict(tool) for tool in request.tools] or None,
-            "system": [{"type": "text", "text": request.system, "cache_control": _CACHE}] if request.system else None,
+            "system": marked(request.system) if request.system else None,
         }
-        items = self.encoded(request)
-        if (index := _beyond_lookback(request.messages)) is not None:
-            [message] = self.encode(request.messages[index], request)
-            message["content"][-1]["cache_control"] = _CACHE
-            items[index] = dump(message)
-        return self.envelope(fields, "messages", items)
+        return self.envelope(fields, "messages", with_marks(self.encoded(request), request.messages))
 
     def encode_note(self, text: str, files: Sequence[File]) -> Json:
         return {"role": "user", "content": _content(text, files)}
@@ -184,15 +185,6 @@ def _blocks(reply: Reply) -> list[Json]:
 
 def _id(call: Call) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", call.id)
-
-
-def _beyond_lookback(messages: Sequence[Message]) -> int | None:
-    """Where the last request ended, if so many blocks have come since that the cache wouldn't find it."""
-    for index in range(len(messages) - 1, 0, -1):
-        if isinstance(reply := messages[index], Reply):
-            added = len(reply.native.get("anthropic", reply.calls)) + len(reply.calls) + len(messages) - index
-            return index - 1 if added >= _CACHE_LOOKBACK and not isinstance(messages[index - 1], Reply) else None
-    return None
 
 
 def _as_events(message: Json) -> list[Json]:

@@ -13,11 +13,13 @@ from sprag.util.text import clip
 # Several of these share their status with errors of another kind, so the words come first.
 _BY_WORDS: dict[FailureKind, str] = {
     "quota": r"insufficient_quota|credit_balance_exhausted|spend_limit_reached|billing_error|credit balance is too low",
-    "overflow": r"prompt (is )?too long|context_length_exceeded|maximum context length|exceeds? ?(the )?_?context",
+    "overflow": r"prompt (is )?too long|context_length_exceeded|maximum context length|exceeds? ?(the )?_?context"
+    r"|context (size|window|length)\b.{0,20}exceeded|input token count.{0,20}exceeds",
     "stale_reasoning": r"bound to a different conversation|invalid_encrypted_content",
     "transient": r"tool_use_failed",
     "bad_request": r"--jinja|failed to parse tool call arguments|\bimages?\b|multimodal|\bvision\b",
 }
+_POLICY = re.compile(r"policy|content_filter|safety|prohibited|blocklist|recitation|moderation|invalid_prompt", re.I)
 _BY_STATUS: dict[int, FailureKind] = {401: "auth", 402: "quota", 403: "auth", 404: "not_found", 413: "overflow"}
 _BY_TYPE = {"invalid_request_error": 400, "authentication_error": 401, "permission_error": 403, "not_found_error": 404}
 _ADVICE: dict[FailureKind, str] = {
@@ -35,6 +37,11 @@ def refusal(detail: object) -> ModelError:
     return ModelError(f"The model's reply was a refusal: {detail or 'no reason was given'}", "refusal")
 
 
+def is_a_policy(code: str) -> bool:
+    """Whether an error's code, or a reason to stop, says that the provider's rules forbid the reply."""
+    return bool(_POLICY.search(code))
+
+
 def unknown_stop(reason: object) -> ModelError:
     return ModelError(f"The reply ended with the stop reason {reason!r}, which doesn't mean it is done.", "bad_reply")
 
@@ -45,11 +52,12 @@ def from_body(body: Any, status: int | None = None, headers: Mapping[str, str] |
     detail = _innermost(body)
     said = f"HTTP {status}" if status else "Error in the stream"
     if status is None:
-        code = detail.get("code")
-        status = code if isinstance(code, int) else _BY_TYPE.get(str(detail.get("type")), 500)
+        status = _status_of(detail)
     kind = _kind(json.dumps(body, default=str), status, headers.get("x-should-retry"))
+    if is_a_policy(f"{detail.get('code')} {detail.get('type')}"):
+        kind = "refusal"
     message = f"{said}: {clip(str(detail.get('message') or body), 2000)} {_ADVICE.get(kind, '')}"
-    return ModelError(message.strip(), kind, retry_after=_retry_after(headers))
+    return ModelError(message.strip(), kind, retry_after=_retry_after(headers), http_status=status)
 
 
 def from_exception(error: Exception, url: str, key_variable: str) -> ModelError:
@@ -69,9 +77,20 @@ def from_exception(error: Exception, url: str, key_variable: str) -> ModelError:
     return ModelError(f"No whole reply came from {url or 'the server'} ({reason}).", "transient")
 
 
+def _status_of(detail: Mapping[str, Any]) -> int:
+    """The status that an error in mid-stream would have had."""
+    if isinstance(code := detail.get("code"), int):
+        return code
+    names = f"{code} {detail.get('type')}"
+    if "rate_limit" in names:
+        return 429
+    return 400 if re.search("invalid|mismatch", str(code)) else _BY_TYPE.get(str(detail.get("type")), 500)
+
+
 def _kind(text: str, status: int, should_retry: str | None) -> FailureKind:
     for kind, words in _BY_WORDS.items():
-        if re.search(words, text, re.IGNORECASE):
+        # A limit on tokens or images by the minute is worded much like one on a single request.
+        if re.search(words, text, re.IGNORECASE) and (kind == "quota" or status not in (429, 503, 529)):
             return kind
     transient = status in (408, 409, 429) or status >= 500 if should_retry is None else should_retry == "true"
     return "transient" if transient else _BY_STATUS.get(status, "bad_request")

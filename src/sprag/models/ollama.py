@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from sprag.core.messages import Call, ModelError, Reply, Request, Usage
@@ -10,6 +11,8 @@ from sprag.media import PDF, pictures_of_pages, text_of_pages
 from sprag.models.adapter import Adapter, Answers, Assembler, File, Json, dump
 from sprag.models.failures import ended_early, unknown_stop
 from sprag.models.openai_common import function, result_text
+from sprag.models.strict_schemas import strict_schema
+from sprag.util.schemas import inlined
 from sprag.util.text import Secrets
 
 # A model's full window can take more memory than the machine has.
@@ -19,6 +22,7 @@ _IMAGES = re.compile(rb',"images":\[[^]]*\]')
 # Lines of a Modelfile that make every reply the same, and Ollama's defaults for them.
 _FIXED = {"temperature": r"^temperature\s+0(\.0*)?$", "top_k": r"^top_k\s+1$", "seed": r"^seed\s"}
 _SAMPLED = {"temperature": 0.8, "top_k": 40, "seed": -1}
+_THINKING: Json = {"none": False, "minimal": "low", "low": "low", "medium": "medium"}
 
 
 class _Assembler(Assembler):
@@ -49,13 +53,13 @@ class _Assembler(Assembler):
             raise unknown_stop(reason)
         native = {"ollama": {"thinking": "".join(self.thinking)}} if any(self.thinking) else {}
         stop: Any = "cut_off" if reason == "length" else "finished"
-        return Reply("".join(self.text), tuple(self.calls), stop, native=native)
+        return Reply("".join(self.text), tuple(self.calls), stop, native=native, is_portable=True)
 
 
 class Ollama(Adapter):
     protocol = "ollama"
     assembler = _Assembler
-    key_variable = "OLLAMA_API_KEY"
+    key_variables = ("OLLAMA_API_KEY",)
     url_variable = "OLLAMA_HOST"
     is_local = True  # A hosted model of the same name says nothing about this one's price.
     _window: int | None = None
@@ -96,13 +100,21 @@ class Ollama(Adapter):
         async for event in await client._request(dict, "POST", "/api/chat", content=body, stream=True):
             yield event
 
+    def enforced_schema(self, request: Request) -> Json | None:
+        """With a format, Ollama's models call no tool."""
+        return strict_schema(request.answer_schema) if request.answer_schema and not request.tools else None
+
     async def body(self, request: Request) -> bytes:
         window = await self.window()
         system = dump({"role": "system", "content": request.system}) if request.system else b""
+        # The server drops a $ref, and with it all that the model should know of a nested argument.
+        tools = [replace(tool, input_schema=inlined(tool.input_schema)) for tool in request.tools]
         fields = {
             "truncate": False,
             "shift": False,
-            "tools": [{"type": "function", "function": function(tool)} for tool in request.tools] or None,
+            "think": _THINKING.get(self.effort, "high") if self.effort else None,
+            "format": self.enforced_schema(request),
+            "tools": [{"type": "function", "function": function(tool)} for tool in tools] or None,
         }
         fixed = [name for name, line in _FIXED.items() if self._sampling and re.search(line, self._parameters, re.M)]
         options = {

@@ -1,5 +1,6 @@
 """Chat Completions, as spoken by vLLM, llama.cpp, OpenRouter, DeepSeek, Gemini and others."""
 
+import re
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,11 +8,16 @@ from typing import Any
 from sprag.core.messages import Call, ModelError, Reply, Request
 from sprag.media import PDF
 from sprag.models.adapter import Answers, Assembler, File, Json, dump
-from sprag.models.failures import ended_early, from_body, refusal, unknown_stop
+from sprag.models.cache_marks import marked, with_marks
+from sprag.models.failures import ended_early, from_body, is_a_policy, refusal, unknown_stop
 from sprag.models.openai_common import OpenAIAdapter, call_id, function, read_usage, result_text
 
 _FINISHED = {"stop", "tool_calls", "function_call", "eos", "end_turn"}
 _CUT_OFF = {"length", "model_length", "max_tokens"}
+_WORTH_REPEATING = re.compile(
+    r"(\w+_)?error|insufficient_system_resource|.*(malformed|unexpected)_\w+_call", re.IGNORECASE
+)
+_NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
 @dataclass
@@ -48,7 +54,7 @@ class _Assembler(Assembler):
     def take(self, event: Json) -> None:
         if event.get("error"):
             raise from_body(event)
-        if usage := event.get("usage"):
+        if usage := event.get("usage") or (event.get("x_groq") or {}).get("usage"):
             self.usage = read_usage(usage, "prompt_tokens", "completion_tokens")
             self.cost = usage["cost"] if isinstance(usage.get("cost"), int | float) else None
         choice = (event.get("choices") or [{}])[0]
@@ -87,19 +93,23 @@ class _Assembler(Assembler):
     def finish(self) -> Reply:
         texts = {name: "".join(pieces) for name, pieces in self.pieces.items()}
         calls = tuple(fragments.call() for fragments in self.calls)
-        if (refused := texts.pop("refusal", "")) or self.reason == "content_filter":
+        if (refused := texts.pop("refusal", "")) or is_a_policy(self.reason or ""):
             raise refusal(refused or self.reason)
-        self._check_end(calls)
         text = texts.pop("content", "")
+        self._check_end(text, calls)
         native = {"openai-chat": {"message": texts | self.native, "calls": [call.extra for call in self.calls]}}
-        return Reply(text, calls, "cut_off" if self.reason in _CUT_OFF else "finished", cost=self.cost, native=native)
+        # Claude's and OpenAI's reasoning is bound to its prefix, even when OpenRouter carries it.
+        formats = [str(detail.get("format")) for detail in self.native.get("reasoning_details", [])]
+        is_portable = not any(re.search("anthropic|openai", name) for name in formats)
+        stop: Any = "cut_off" if self.reason in _CUT_OFF else "finished"
+        return Reply(text, calls, stop, cost=self.cost, native=native, is_portable=is_portable)
 
-    def _check_end(self, calls: tuple[Call, ...]) -> None:
+    def _check_end(self, text: str, calls: tuple[Call, ...]) -> None:
         if self.reason is None:
-            # Some servers never give a reason. Whole calls and then the closing usage are proof enough of an end.
-            if not (calls and self.ends_with_usage) or any(call.problem for call in calls):
+            # Some servers never give a reason. A whole reply and then the closing usage are proof enough of an end.
+            if not ((calls or text) and self.ends_with_usage) or any(call.problem for call in calls):
                 raise ended_early()
-        elif self.reason in ("error", "insufficient_system_resource"):
+        elif _WORTH_REPEATING.fullmatch(self.reason):
             raise ModelError(f"The reply ended with {self.reason} and was thrown away.", "transient")
         elif self.reason not in _FINISHED | _CUT_OFF:
             raise unknown_stop(self.reason)
@@ -127,12 +137,29 @@ class OpenAIChat(OpenAIAdapter):
 
     async def body(self, request: Request) -> bytes:
         tools = [{"type": "function", "function": function(tool)} for tool in request.tools]
-        system = dump({"role": "system", "content": request.system}) if request.system else b""
-        fields = {"stream_options": {"include_usage": True}, "tools": tools or None}
-        return self.envelope(fields, "messages", [system, *self.encoded(request)])
+        schema = self.enforced_schema(request)
+        fields = {
+            "stream_options": {"include_usage": True},
+            "prompt_cache_key": self.cache_key(request),
+            "reasoning_effort": self.effort,
+            "response_format": {"type": "json_schema", "json_schema": schema} if schema else None,
+            "tools": tools or None,
+        }
+        items, is_claude = self.encoded(request), "claude" in self.model.lower()
+        system = {"role": "system", "content": marked(request.system) if is_claude else request.system}
+        items = with_marks(items, request.messages) if is_claude else items
+        return self.envelope(fields, "messages", [dump(system) if request.system else b"", *items])
 
     def encode_reply(self, reply: Reply) -> list[Json]:
-        return [_assistant(reply)] if reply.text.strip() or reply.calls else []
+        if not (reply.text.strip() or reply.calls):
+            return []
+        message, source = _assistant(reply), f"{self.model} {self.url}".lower()
+        # These refuse a call that comes without their reasoning, as one that another model made does.
+        if reply.calls and re.search("deepseek|kimi|moonshot", source) and "reasoning" not in message:
+            message.setdefault("reasoning_content", "")
+        if reply.calls and "gemini" in source and not {"extra_content", "reasoning_details"} & message.keys():
+            message["tool_calls"][0].setdefault("extra_content", _NO_SIGNATURE)
+        return [message]
 
     def encode_note(self, text: str, files: Sequence[File]) -> Json:
         return {"role": "user", "content": [{"type": "text", "text": text}, *map(_part, files)] if files else text}

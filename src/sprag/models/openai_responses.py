@@ -76,7 +76,15 @@ class OpenAI(OpenAIAdapter):
 
     async def body(self, request: Request) -> bytes:
         tools = [{"type": "function", **function(tool), "strict": False} for tool in request.tools]
-        fields = {"store": False, "instructions": request.system or None, "tools": tools or None}
+        schema = self.enforced_schema(request)
+        fields = {
+            "store": False,
+            "prompt_cache_key": self.cache_key(request),
+            "reasoning": {"effort": self.effort} if self.effort else None,
+            "text": {"format": {"type": "json_schema", **schema}} if schema else None,
+            "instructions": request.system or None,
+            "tools": tools or None,
+        }
         return self.envelope(fields, "input", self.encoded(request))
 
     def encode_reply(self, reply: Reply) -> list[Json]:

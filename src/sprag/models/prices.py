@@ -1,5 +1,6 @@
 """Prices and window sizes, from the data that ships with genai-prices."""
 
+import re
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -14,9 +15,10 @@ def _find(model: str, url: str) -> "tuple[Provider, ModelInfo] | None":
     """Look among the models of the provider at this address; failing that, go by the name, as for a proxy."""
     from genai_prices.data_snapshot import get_snapshot
 
-    for address in (url or None, None):
+    cloud = "aws" if re.search(r"^([a-z-]+\.)?anthropic\.", model) else None
+    for provider, address in ((None, url or None), (cloud, None)):
         try:
-            return get_snapshot().find_provider_model(model, None, None, address)
+            return get_snapshot().find_provider_model(model, None, provider, address)
         except LookupError:
             continue
     return None

@@ -74,7 +74,7 @@ def _model(project: Project, options: Options) -> Iterator[Finding]:
     try:
         reply = asyncio.run(model.reply(Request(model, "", [], [Note("Reply with the word OK.")]), lambda _: None))
     except ModelError as error:
-        remedy = f"Check that the server is running, {model.url_variable} and {model.key_variable}, and the name."
+        remedy = f"Check that the server is running, {model.url_variable} and {model.key_variables[0]}, and the name."
         yield Finding("model", "problem", Secrets(model.keys).mask(str(error), {}), remedy)
     else:
         priced = "" if reply.cost is not None else " Its price is unknown, so only the limit on steps applies."

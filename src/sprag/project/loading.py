@@ -36,6 +36,7 @@ class Options:
     context_window: int | None = None
     without: Sequence[str] = ()
     branch: str | None = None
+    effort: models.Effort | None = None
 
     def over(self, other: "Options") -> "Options":
         given = {name: value for name, value in asdict(self).items() if value is not None}
@@ -65,6 +66,7 @@ def load_agent(
     tables = list({table.name: table for table in (*earlier_hooks, *settings.hooks)}.values())
     name = settings.summary_model
     summariser = models.connect(name, price=settings.price_of(name)) if name else None
+    stand_ins = [] if model else settings.fallback
     layers = default_layers(
         hooks=[table.hook(_from_workspace(project, project.hook_folder)) for table in tables],
         guards=_guards(project, watched),
@@ -73,6 +75,7 @@ def load_agent(
         mcp=project.mcp.servers if project.trusted else (),
         approvals=Approvals(settings.approvals.ask, settings.approvals.allow),
         summariser=summariser,
+        fallback=[models.connect(it, price=settings.price_of(it), effort=options.effort) for it in stand_ins],
         descriptions={name: table.description for name, table in settings.tools.items()},
         max_steps=options.max_steps or settings.limits.max_steps,
         max_cost=options.max_cost or settings.limits.max_cost,
@@ -141,7 +144,7 @@ def _guards(project: Project, watched: Sequence[Guard]) -> list[GuardCheck]:
 def _filled(options: Options, settings: Settings, model: Model | None) -> Options:
     name = model.name if model else options.model or os.environ.get("SPRAG_MODEL") or settings.model
     limits = settings.limits
-    defaults = Options(None, limits.max_steps, limits.max_cost, limits.context_window)
+    defaults = Options(None, limits.max_steps, limits.max_cost, limits.context_window, effort=settings.effort)
     return replace(options.over(defaults), model=name or models.default_name())
 
 
@@ -149,7 +152,12 @@ def connect(options: Options, settings: Settings) -> models.Adapter:
     options = _filled(options, settings, None)
     window, silence, price = options.context_window, settings.limits.silence, settings.price_of(str(options.model))
     model = models.connect(
-        str(options.model), context_window=window, params=settings.request, silence=silence, price=price
+        str(options.model),
+        context_window=window,
+        params=settings.request,
+        silence=silence,
+        price=price,
+        effort=options.effort,
     )
     model.check()
     if options.max_cost is not None:

@@ -15,6 +15,7 @@ from sprag.util.paths import read_document
 from sprag.util.programs import search_path
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_EDITORS_VARIABLE = re.compile(r"\$\{\w+:(?!-)[^}]*\}")
 _SUPPORTED = ("stdio", "http", "streamable-http")
 
 
@@ -71,6 +72,11 @@ class McpFile:
             if entry.type not in _SUPPORTED:
                 file.warnings.append(
                     f"The MCP server {name} is left out: {entry.type} is not supported, only stdio and http."
+                )
+            elif not entry.disabled and (asked := _EDITORS_VARIABLE.search(entry.model_dump_json())):
+                file.warnings.append(
+                    f"The MCP server {name} is left out: {asked[0]} is an editor's variable, which is not supported. "
+                    "Use an environment variable, as in ${TOKEN}."
                 )
             elif not entry.disabled:
                 file.servers.append(server := file._server(name, entry, path.parent, project))

@@ -100,6 +100,8 @@ class ToolTable(Table):
 
 class Settings(Table):
     model: ModelName | None = None
+    fallback: Annotated[list[ModelName], OneOrMore] = Field(default=[])
+    effort: Annotated[models.Effort, AnyCase] | None = None
     summary_model: ModelName | None = None
     limits: Limits = Field(default_factory=Limits)
     prices: dict[ModelName, Price] = Field(default={})

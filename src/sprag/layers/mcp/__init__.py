@@ -9,25 +9,34 @@ from functools import partial
 from typing import Any
 
 from sprag.checks.hook import protect_scripts
-from sprag.core.layer import Layer, NextRun
+from sprag.core.layer import Layer, NextModel, NextRun
+from sprag.core.messages import ModelError, Reply, Request, without_reasoning
 from sprag.core.run import Run, Setup
 from sprag.core.tool import Tool
-from sprag.errors import UsageError
+from sprag.layers.mcp import on_demand
 from sprag.layers.mcp.connection import Connection, McpServer
-from sprag.util.text import short_hash
+from sprag.layers.mcp.schemas import adapted
+from sprag.util.text import clip, short_hash
 
 __all__ = ["Mcp", "McpServer"]
 
+ADVICE = "The MCP server {name} says this about its tools:\n{text}"
 _LONGEST_NAME = 64
+_LONGEST_TEXT = 4000
 # Whatever its name, such a value in a server's settings is a token.
 _OPAQUE = re.compile(r"(?=.*\d)\w[\w.=+-]{15,}")
 
 
 @dataclass(frozen=True)
 class Mcp(Layer):
-    """Servers start with the run and end with it. They run outside the sandbox."""
+    """Servers start with the run and end with it. They run outside the sandbox.
+
+    Past `most_tools`, `most_characters` of definitions or a fifth of the window, the tools are loaded on demand.
+    """
 
     servers: Sequence[McpServer] = ()
+    most_tools: int = 100
+    most_characters: int = 40_000
 
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         # A subagent's tools already include its parent's, on the parent's connections.
@@ -41,7 +50,35 @@ class Mcp(Layer):
             for problem in await asyncio.gather(*(connection.open() for connection in connections)):
                 if problem:
                     run.notify(problem)
-            return await next(run, setup.adding(tools=list(_tools(run, connections))))
+            advice = [
+                ADVICE.format(name=it.server.name, text=clip(run.mask(it.instructions), _LONGEST_TEXT))
+                for it in connections
+                if it.instructions
+            ]
+            tools = list(_tools(run, connections))
+            room = min(self.most_characters, (await setup.model.window() or self.most_characters) * 4 // 5)
+            is_too_much = len(tools) > self.most_tools or sum(len(str(tool.spec)) for tool in tools) > room
+            return await next(run, on_demand.offer(setup.adding(*advice), tools, listed=not is_too_much))
+
+    async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
+        if not self.servers:
+            return await next(run, request)
+        try:
+            return on_demand.unwrapped(run, await next(run, request))
+        except ModelError as error:
+            listed = [spec for spec in request.tools if on_demand.can_be_found(run, spec.name)]
+            if error.kind != "bad_request" or not listed:
+                raise
+            refusal = error
+        # Providers refuse schemas for reasons that can't all be foreseen. The history changes only if this was one.
+        tools = (*(spec for spec in request.tools if spec not in listed), *on_demand.specs(listed))
+        try:
+            reply = await next(run, replace(request, tools=tools, messages=without_reasoning(request.messages)))
+        except ModelError:
+            raise refusal from None
+        run.record(run.history.restarted("mcp", tools=tools))
+        run.notify(f"The provider refused some MCP tool's schema, so these tools are now loaded on demand. {refusal}")
+        return on_demand.unwrapped(run, reply)
 
 
 def _protect(run: Run, server: McpServer) -> None:
@@ -62,29 +99,18 @@ def _tools(run: Run, connections: Sequence[Connection]) -> Iterator[Tool]:
             name = f"{name[: _LONGEST_NAME - 7]}_{short_hash(repr((server, original)))[:6]}"
         hints = offered.annotations
         try:
-            description = (offered.description or "").strip()[:4000] or f"The tool {original} of {server}."
-            definition = {"name": name, "description": description, "input_schema": _adapted(offered.input_schema)}
-            tool = Tool.from_schema(definition, partial(connection.call, run.journal, original))
-        except UsageError as error:
+            description = (offered.description or "").strip()[:_LONGEST_TEXT] or f"The tool {original} of {server}."
+            schema, renamed = adapted(offered.input_schema)
+            definition = {"name": name, "description": description, "input_schema": schema}
+            tool = Tool.from_schema(definition, partial(connection.call, run.journal, original, renamed))
+        except ValueError as error:
             run.notify(f"The tool {original} of the MCP server {server} is left out. {error}")
             continue
         read_only = bool(hints and hints.read_only_hint)
-        yield replace(tool, read_only=read_only, irreversible=not read_only and bool(hints and hints.destructive_hint))
+        # By the specification, a tool that may write is destructive unless it says otherwise.
+        is_harmless = read_only or (hints is not None and hints.destructive_hint is False)
+        yield replace(tool, read_only=read_only, irreversible=not is_harmless)
 
 
 def _legal(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)
-
-
-def _adapted(schema: dict[str, Any]) -> dict[str, Any]:
-    """Flatten the top of a schema to a plain object, as providers want. The server still checks the rest."""
-    if re.search(r"'\$ref': '(?!#)", repr(schema)):
-        raise UsageError("Its schema refers to another document.")
-    properties = schema.get("properties") or {}
-    for keyword in ("oneOf", "anyOf", "allOf"):
-        for option in schema.get(keyword, []):
-            if not isinstance(option, dict) or "$ref" in option:
-                raise UsageError(f"Its schema has a {keyword} at the top that can't be flattened.")
-            properties = {**option.get("properties", {}), **properties}
-    kept = {key: value for key, value in schema.items() if key not in ("oneOf", "anyOf", "allOf", "not", "enum")}
-    return {"type": "object", **kept, "properties": properties}

@@ -70,6 +70,7 @@ class Connection:
     def __init__(self, server: McpServer) -> None:
         self.server = server
         self.tools: list[Offered] = []
+        self.instructions = ""
         self._client: Client | None = None
         self._ready = asyncio.Event()
         self._closing = asyncio.Event()
@@ -113,6 +114,7 @@ class Connection:
                 transport = await self._transport(held)
                 client = await held.enter_async_context(Client(transport, validate_tool_results=False))
                 self.tools = await _list_tools(client)
+                self.instructions = (client.instructions or "").strip()
                 self._client = client
                 self._ready.set()
                 await self._closing.wait()
@@ -149,7 +151,8 @@ class Connection:
             self._last_words = (self._last_words + chunk)[-500:]
         os.close(descriptor)
 
-    async def call(self, journal: Journal, tool: str, /, **arguments: Any) -> ToolResult:
+    async def call(self, journal: Journal, tool: str, renamed: Mapping[str, str], /, **given: Any) -> ToolResult:
+        arguments = {renamed.get(key, key): value for key, value in given.items()}
         name = self.server.name
         if self._client is None:
             raise ToolError(f"The MCP server {name} is no longer running, so the call was not sent.")

@@ -1,0 +1,109 @@
+"""JSON schemas: tidying and inlining them, and putting a schema or a failure to fit one into words."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+Schema = dict[str, Any]
+_BY_NAME = {"properties", "$defs", "definitions", "patternProperties"}
+_NESTED = {"items", "prefixItems", "additionalProperties", "propertyNames", "contains", "anyOf", "oneOf", "allOf"}
+_NESTED |= {"not", "if", "then", "else"}
+
+
+def with_parts(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
+    """A copy of a schema, with each schema directly inside it changed."""
+
+    def changed(part: Any) -> Any:
+        if isinstance(part, list):
+            return [changed(item) for item in part]
+        return change(part) if isinstance(part, dict) else part
+
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _BY_NAME and isinstance(value, dict):
+            copy[key] = {name: changed(part) for name, part in value.items()}
+        elif key in _NESTED:
+            copy[key] = changed(value)
+    return copy
+
+
+def tidy_schema(schema: Schema) -> Schema:
+    """Drop the titles that pydantic generates: they repeat the names and cost tokens in every request."""
+    return {key: value for key, value in with_parts(schema, tidy_schema).items() if key != "title"}
+
+
+def inlined(schema: Schema) -> Schema:
+    """The schema without `$ref`. Where a type contains itself, the inner one is any object."""
+
+    def expand(part: Schema, within: tuple[str, ...]) -> Schema:
+        rest = {key: value for key, value in part.items() if key not in ("$ref", "$defs", "definitions")}
+        if (reference := part.get("$ref")) is None:
+            return with_parts(rest, lambda inner: expand(inner, within))
+        if reference in within:
+            return {"type": "object"}
+        return expand(target_of(reference, schema) | rest, (*within, reference))
+
+    return expand(schema, ("#",))
+
+
+def target_of(reference: str, schema: Schema) -> Schema:
+    """What a `$ref` names, or `ValueError` if that is not in this schema."""
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
+
+    try:
+        found = Registry().resolver_with_root(DRAFT202012.create_resource(schema)).lookup(reference).contents
+    except Unresolvable:
+        raise ValueError(f"Its schema refers to {reference}, which is not in it.") from None
+    return found if isinstance(found, dict) else {}
+
+
+def _types(schema: Any) -> Iterator[str]:
+    """The types that a schema allows. A reference counts as an object."""
+    if not isinstance(schema, dict):
+        yield "any"
+    elif options := schema.get("anyOf") or schema.get("oneOf"):
+        for option in options:
+            yield from _types(option)
+    else:
+        named = schema.get("type", "object" if "$ref" in schema else "any")
+        yield from named if isinstance(named, list) else [named]
+
+
+def as_meant(input: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
+    """Mend two slips that many models make: null for an argument to leave out, and a list or object as JSON text."""
+    meant = dict(input)
+    for name, value in input.items():
+        allowed = set(_types(schema.get("properties", {}).get(name)))
+        if value is None and not allowed & {"null", "any"} and name not in schema.get("required", ()):
+            del meant[name]
+        elif isinstance(value, str) and not allowed & {"string", "any"} and value.lstrip().startswith(("[", "{")):
+            with suppress(ValueError):
+                meant[name] = from_json(value, allow_inf_nan=False)
+    return meant
+
+
+def parameters_of(schema: dict[str, Any]) -> str:
+    """Describe a tool's parameters: in words if they are all plain values, otherwise as the schema."""
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if not (properties and all(isinstance(it, dict) and _is_plain(it) for it in properties.values())):
+        return json.dumps(schema)
+    needed, optional = (
+        ", ".join(f"{name} ({it['type']})" for name, it in properties.items() if (name in required) == wanted)
+        for wanted in (True, False)
+    )
+    return "; ".join(filter(None, [needed, optional and f"optionally {optional}"])) + "."
+
+
+def _is_plain(schema: dict[str, Any]) -> bool:
+    return schema.get("type") in ("string", "integer", "number", "boolean") and not {"enum", "const"} & schema.keys()
+
+
+def explain(error: ValidationError) -> str:
+    problems = [(".".join(map(str, problem["loc"])), problem["msg"]) for problem in error.errors()[:10]]
+    return "; ".join(f"{place}: {message}" if place else message for place, message in problems)
