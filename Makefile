@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 unexport TASK
 export SPRAG_TASK := $(value TASK)
 
-.PHONY: demo run test test-live test-agents test-cluster cluster compliance bench bench-model lint constraints
+.PHONY: demo run test test-live test-agents test-harbor test-cluster cluster compliance bench bench-model lint constraints
 
 demo: .venv/installed
 	@$(BIN)/sprag demo
@@ -23,9 +23,15 @@ test-live: .venv/installed-dev
 
 # Other vendors' programs run in a network namespace that has only loopback.
 test-agents: .venv/installed-dev
-	npm install --silent --prefix .peers/agents @anthropic-ai/claude-code @openai/codex @google/gemini-cli
+	npm install --silent --prefix .peers/agents @anthropic-ai/claude-code @openai/codex @google/gemini-cli acpx
 	PATH="$(CURDIR)/.peers/agents/node_modules/.bin:$$PATH" unshare --net --map-root-user \
 		sh -c 'ip link set lo up && $(BIN)/pytest -m agents -v tests/agents'
+
+# Harbor needs Python 3.12, so it has a virtualenv of its own.
+test-harbor: .venv/installed-dev
+	test -d .peers/harbor || $(BIN)/uv venv --quiet --python '>=3.12' .peers/harbor
+	$(BIN)/uv pip install --quiet --python .peers/harbor 'harbor>=0.26,<0.27'
+	$(BIN)/pytest -m harbor -v tests/test_atif.py
 
 test-cluster: .venv/installed-dev
 	$(BIN)/pytest -m cluster -v

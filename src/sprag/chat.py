@@ -24,9 +24,11 @@ class Chat(Session[Output]):
 
     _has_a_turn = False
 
-    async def ask(self, message: Content, *, on_event: Listener | None = None) -> Result[Output]:
-        """Send a message, and wait for the answer."""
-        return await self._turn(partial(self.send, message, may_steer=False), on_event)
+    async def ask(
+        self, message: Content, *, plan: bool | None = None, on_event: Listener | None = None
+    ) -> Result[Output]:
+        """Send a message, and wait for the answer. `plan` starts or ends planning, in which nothing can be written."""
+        return await self._turn(partial(self.send, message, plan=plan, may_steer=False), on_event)
 
     def ask_sync(self, message: Content, *, on_event: Listener | None = None) -> Result[Output]:
         return block_on(partial(self.ask, message, on_event=on_event))

@@ -114,9 +114,7 @@ class Conversation:
 
     def reload_agent(self) -> Agent:
         """Read the settings afresh, so that what the user has just edited or learned applies at once."""
-        project = Project(self.stored.project.root, self.stored.project.workspace)
-        options = replace(self.stored.options, model=self.agent.setup.model.name)
-        stored = replace(self.stored, project=project, options=options)
+        stored = replace(self.stored.afresh(), options=replace(self.stored.options, model=self.agent.setup.model.name))
         self.agent = stored.agent(journal=self.journal, person=self.prompt.ask)
         self.agent.settings = {**(self.agent.settings or {}), "conversation": True}
         return self.agent
@@ -290,7 +288,7 @@ class Conversation:
 
     def do_learn(self, complaint: str) -> None:
         """Turn a mistake in this conversation into a rule: /learn WHAT WENT WRONG."""
-        project = Project(self.stored.project.root, self.stored.project.workspace)
+        project = self.stored.afresh().project
         with suppress(click.Abort):
             proposal = Proposal("", incident=complaint)
             run, model = self.session.summary, self.agent.setup.model

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TypeVar
 
 import click
 
@@ -19,13 +20,14 @@ from sprag.core.history import Summary
 from sprag.core.protocols import Journal
 from sprag.core.run import Listener
 from sprag.core.runner import Result
-from sprag.errors import RunBusy, RunError, RunWaiting, UsageError
+from sprag.errors import BudgetSpent, RunBusy, RunError, RunWaiting, UsageError
 from sprag.project import Project, RunSettings
 from sprag.project.branch import Branch
 from sprag.util.text import some
 from sprag.workspace.boundary import check_workspace
 from sprag.workspace.sandbox import choose_tier
 
+T = TypeVar("T")
 Start = Callable[[Listener], Awaitable[Result]]
 
 
@@ -116,7 +118,8 @@ def run_in_foreground(agent: Agent, run_id: str, start: Start, *, as_json: bool 
     except (RunError, asyncio.CancelledError, KeyboardInterrupt) as error:
         progress.end_stream()
         say(str(error) or "Interrupted.", err=True, fg="yellow" if isinstance(error, RunWaiting) else "red")
-        say(how_to_continue(agent.journal, run_id), err=True)
+        higher = " --max-steps N --max-cost DOLLARS" if isinstance(error, BudgetSpent) else ""
+        say(how_to_continue(agent.journal, run_id) + higher, err=True)
         code = error.exit_code if isinstance(error, RunError) else 130
     else:
         code = 0
@@ -131,7 +134,7 @@ def run_in_foreground(agent: Agent, run_id: str, start: Start, *, as_json: bool 
     return code
 
 
-async def until_signalled(running: Awaitable[Result]) -> Result:
+async def until_signalled(running: Awaitable[T]) -> T:
     task = asyncio.ensure_future(running)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import click
 
-from sprag.cli.progress import describe
 from sprag.cli.terminal import can_prompt, confirm, one_line, print_json, say
 from sprag.core.history import Summary
 from sprag.core.messages import Model
@@ -81,7 +80,7 @@ def _drafter(project: Project, name: str | None, run: Summary) -> Model:
 def _show(lesson: Lesson, project: Project, *, err: bool) -> None:
     tell = partial(say, err=err)
     if lesson.mistake:
-        tell(f"The mistake is at step {lesson.mistake.step}: {one_line(describe(lesson.mistake.call), 100)}")
+        tell(f"The mistake is at step {lesson.mistake.step}: {one_line(lesson.mistake.call.describe(), 100)}")
     if lesson.line:
         marked = lesson.existing and f"{lesson.existing.place} says it already, and gets only the marker:"
         tell(f"\n{marked or f'{file_for_lines(project).name} gets:'}", bold=True)

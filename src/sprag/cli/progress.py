@@ -1,6 +1,5 @@
 """Showing a run's events to a person, live or from the journal."""
 
-import json
 import textwrap
 from typing import Any
 
@@ -28,13 +27,6 @@ def closing_line(run: Summary) -> str:
     tokens = f"{run.usage.total_tokens:,} tokens ({run.usage.output_tokens:,} out{cached})"
     facts = f"{counted(run.steps, 'step')} · {tokens} · {dollars(run.cost)} · run {run.id}"
     return f"{run.status} · {'unchecked · ' * run.unchecked}{facts}"
-
-
-def describe(call: Call) -> str:
-    if call.name == "todo":
-        return call.name
-    main = next((call.input[key] for key in ("command", "path", "task", "question") if key in call.input), None)
-    return f"{call.name} {main if isinstance(main, str) else json.dumps(call.input, ensure_ascii=False)}"
 
 
 class Progress:
@@ -84,8 +76,7 @@ class Progress:
                 self.line(f"  ✗ guard {event.rule}: {event.action}", fg="red")
             case events.Retrying():
                 self.has_streamed = False
-                then = f"Trying {event.fallback}." if event.fallback else f"Trying again in {event.wait:g} s."
-                self.line(f"! {event.reason} {then}", fg="yellow")
+                self.line(f"! {event.reason} {event.next_move}", fg="yellow")
             case events.Notice():
                 self.line(f"! {event.text}", fg="yellow")
             case events.NoteAdded(note=note) if note.source == "todo":
@@ -135,10 +126,10 @@ class Progress:
     def announce(self, call_id: str) -> None:
         if call_id not in self.announced and (call := self.calls.get(call_id)):
             self.announced.add(call_id)
-            self.line(f"● {describe(call) if self.whole else one_line(describe(call), 200)}", fg="cyan")
-            if self.whole and not describe(call).endswith("}"):
+            self.line(f"● {call.describe() if self.whole else one_line(call.describe(), 200)}", fg="cyan")
+            if self.whole and not call.describe().endswith("}"):
                 for key, value in call.input.items():
-                    if not describe(call).endswith(str(value)):
+                    if not call.describe().endswith(str(value)):
                         self.block(f"{key}:\n{value}" if "\n" in str(value) else f"{key}: {value}", fg="cyan", dim=True)
 
     def finished(self, event: events.CallFinished) -> None:

@@ -115,4 +115,23 @@ def demo(model: str | None) -> None:
     sys.exit(play(model))
 
 
-COMMANDS = [run, resume, send, demo]
+@click.command()
+@options.overrides
+def acp(**overrides: Any) -> None:
+    """Work inside an editor, over the Agent Client Protocol on stdin and stdout."""
+    import asyncio
+    from contextlib import suppress
+    from importlib.util import find_spec
+
+    from sprag.cli.foreground import until_signalled
+    from sprag.project import Options
+
+    if find_spec("acp") is None:
+        raise click.UsageError("This needs Sprag's `acp` extra, which is not installed.")
+    from sprag.acp.server import serve
+
+    with suppress(asyncio.CancelledError):
+        asyncio.run(until_signalled(serve(options.the_journal(), Options(**overrides))))
+
+
+COMMANDS = [run, resume, send, acp, demo]

@@ -44,10 +44,12 @@ def runs(everywhere: bool, limit: int, as_json: bool) -> None:
 @click.command()
 @options.run_name
 @options.as_json
-def show(run_name: str, as_json: bool) -> None:
+@click.option("--atif", is_flag=True, help="Print it as a trajectory, in the format that Harbor reads.")
+def show(run_name: str, as_json: bool, atif: bool) -> None:
     """Print all that happened in a run. RUN is an id, the start of one, or `last`."""
     from dataclasses import asdict
 
+    from sprag.atif import trajectory
     from sprag.cli.foreground import find_run
     from sprag.cli.progress import Progress, closing_line
     from sprag.ratchet.records import trial_journal
@@ -56,8 +58,8 @@ def show(run_name: str, as_json: bool) -> None:
     if run_name.startswith("trial-") and not journal.summary(run_name):
         journal = trial_journal()
     run = find_run(journal, run_name)
-    if as_json:
-        print_json({**asdict(run), "events": list(journal.read(run.id))})
+    if as_json or atif:
+        print_json(trajectory(journal, run) if atif else {**asdict(run), "events": list(journal.read(run.id))})
         return
     say(" · ".join(filter(None, [run.model, run.workspace])), dim=True)
     progress = Progress(whole=True)
@@ -137,15 +139,8 @@ def _session(run_name: str) -> "Session":
 
 
 def report(outcome: "Outcome", hint: str, verb: str = "undid") -> None:
-    for path in outcome.restored:
-        say(f"{verb} {path}")
-    for path in outcome.left:
-        say(f"left as it is, since checkpoints can't put it back: {path}", fg="yellow")
-    for line in outcome.git:
-        say(f"git: {line}")
-    if not (outcome.restored or outcome.git):
-        say("There is nothing to undo.", dim=True)
-    elif hint:
+    say("\n".join(outcome.lines(verb)))
+    if hint and (outcome.restored or outcome.git):
         say(hint, dim=True)
 
 

@@ -325,6 +325,10 @@ class Retrying(Event):
     reason: str
     fallback: str = ""
 
+    @property
+    def next_move(self) -> str:
+        return f"Trying {self.fallback}." if self.fallback else f"Trying again in {self.wait:g} s."
+
 
 class Notice(Event):
     """Something that the user should know. The model doesn't see it."""

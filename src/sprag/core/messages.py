@@ -54,6 +54,13 @@ class Call:
         """The call as the model wrote it."""
         return replace(self, name=self.via, input={"name": self.name, "arguments": self.input}) if self.via else self
 
+    def describe(self) -> str:
+        """The call in a line: the tool, and its main argument."""
+        if self.name == "todo":
+            return self.name
+        main = next((self.input[key] for key in ("command", "path", "task", "question") if key in self.input), None)
+        return f"{self.name} {main if isinstance(main, str) else json.dumps(self.input, ensure_ascii=False)}"
+
     @classmethod
     def parse(cls, id: str, name: str, arguments: str) -> Self:
         """Read arguments as they came over the wire. Broken ones are stored as `{}`, which every API takes back."""

@@ -59,13 +59,9 @@ class Budget(Layer):
         payer = owner(run, self)
         spent = payer.view(_Spending)
         if spent.steps + spent.under_way >= self.max_steps:
-            raise BudgetSpent(
-                f"The limit of {self.max_steps} steps is reached. Resume with a higher --max-steps.", payer.id
-            )
+            raise BudgetSpent(f"The limit of {self.max_steps} steps is reached.", payer.id)
         if spent.cost >= self.dollars:
-            raise BudgetSpent(
-                f"The cost limit of ${self.dollars:g} is reached. Resume with a higher --max-cost.", payer.id
-            )
+            raise BudgetSpent(f"The cost limit of ${self.dollars:g} is reached.", payer.id)
         self.check(request.model)
         spent.under_way += 1
         try:

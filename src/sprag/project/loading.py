@@ -18,6 +18,7 @@ from sprag.core.messages import Model
 from sprag.core.protocols import Journal
 from sprag.errors import UsageError
 from sprag.layers.budget import MAX_COST, require_price
+from sprag.layers.mcp import McpServer
 from sprag.layers.memory import Memory
 from sprag.project.files import Project
 from sprag.project.settings import HookTable, Settings
@@ -53,6 +54,7 @@ def load_agent(
     watched: Sequence[Guard] = (),
     last: Sequence[Layer] = (),
     sandbox: Sandbox | None = None,
+    mcp: Sequence[McpServer] = (),
     **more: Any,
 ) -> Agent:
     """The agent that `sprag run` would use. `more` goes to `Agent`, for tools and instructions of your own.
@@ -72,7 +74,7 @@ def load_agent(
         guards=_guards(project, watched),
         memory=Memory(options.without),
         claude=project.claude,
-        mcp=project.mcp.servers if project.trusted else (),
+        mcp=list({it.name: it for it in (*(project.mcp.servers if project.trusted else ()), *mcp)}.values()),
         approvals=Approvals(settings.approvals.ask, settings.approvals.allow),
         summariser=summariser,
         fallback=[models.connect(it, price=settings.price_of(it), effort=options.effort) for it in stand_ins],
@@ -122,6 +124,10 @@ class RunSettings:
             stored = replace(stored, max_cost=None)  # Release 0.1.0 stored the default as if it had been given.
         options = (overrides or Options()).over(stored)
         return cls(project, options, [HookTable.model_validate(table) for table in found[-1]["hooks"]])
+
+    def afresh(self) -> "RunSettings":
+        """The same, with the project's files to be read again."""
+        return replace(self, project=Project(self.project.root, self.project.workspace))
 
     def agent(self, **more: Any) -> Agent:
         return load_agent(self.project, self.options, earlier_hooks=self.hooks, **more)

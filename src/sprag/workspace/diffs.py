@@ -35,17 +35,22 @@ def diffs(blobs: Blobs, changes: Sequence[Change], shown: range | None = None) -
         _, before, after = next(contents) if position in shown else (change, b"", b"")
         if position not in shown:
             body = f"Not shown: this page has no room for more diffs. Ask again with offset={position}\n"
-        elif any(entry and entry.skipped for entry in (change.before, change.after)):
-            body = "Not shown: it is too large, or left out of checkpoints, or someone else changed it too\n"
-        elif is_secret(change.path):
-            body = "Not shown: it holds secrets\n"
-        elif before != after and (b"\0" in before + after or len(before) + len(after) > _LARGEST_SHOWN):
-            body = f"Binary or large file: {len(before):,} bytes before, {len(after):,} after\n"
         else:
-            body = _hunks(change, before, after, context=3)
+            body = why_not_shown(change, before, after) or _hunks(change, before, after, context=3)
         status: Literal["added", "deleted", "modified"]
         status = "added" if change.before is None else "deleted" if change.after is None else "modified"
         yield FileDiff(change.path, status, _header(change) + body)
+
+
+def why_not_shown(change: Change, before: bytes, after: bytes) -> str:
+    """A line to show in place of a change's contents, if they are not for a person to read."""
+    if any(entry and entry.skipped for entry in (change.before, change.after)):
+        return "Not shown: it is too large, or left out of checkpoints, or someone else changed it too\n"
+    if is_secret(change.path):
+        return "Not shown: it holds secrets\n"
+    if before != after and (b"\0" in before + after or len(before) + len(after) > _LARGEST_SHOWN):
+        return f"Binary or large file: {len(before):,} bytes before, {len(after):,} after\n"
+    return ""
 
 
 def texts_of(changes: Sequence[Change], blobs: Blobs) -> Iterator[FileEffect]:

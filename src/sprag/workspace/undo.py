@@ -68,6 +68,15 @@ class Outcome:
     left: list[str]
     git: list[str] = field(default_factory=list)
 
+    def lines(self, verb: str) -> list[str]:
+        """What was done, in words."""
+        return [
+            *(f"{verb} {path}" for path in self.restored),
+            *(f"left as it is, since checkpoints can't put it back: {path}" for path in self.left),
+            *(f"git: {line}" for line in self.git),
+            *([] if self.restored or self.git else ["There is nothing to undo."]),
+        ]
+
 
 @contextmanager
 def open_run(journal: Journal, summary: Summary, workspace: Workspace | None = None) -> Iterator[Run]:

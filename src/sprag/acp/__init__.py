@@ -1,0 +1,1 @@
+"""Sprag as an agent in editors, over the Agent Client Protocol."""
