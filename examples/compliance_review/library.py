@@ -3,67 +3,105 @@
 import re
 import sqlite3
 import threading
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sprag import UsageError
 
-# "## 4.2 Title"; or "Section 4.2 Title" after a blank line, where it can't be the end of a wrapped sentence.
+_NUMBER = r"[A-Z]{0,3}-?\d(?:[\w.-]*\w)?"
+_SIGN = r"(?:section|sec\.|§+)[^\S\n]*"
+# Without a #, a heading must follow a blank line, where it can't be the end of a wrapped sentence.
 _HEADING = re.compile(
-    r"^(?:#+[ \t]*(?:section[ \t]+|§[ \t]*)?|(?:\A|(?<=\n\n))(?:section[ \t]+|§[ \t]*))([A-Z]*-?\d[\w.-]*)(.*)$",
-    re.I | re.M,
+    rf"^(?:#+[ \t]*(?:{_SIGN})?|(?:\A|(?<=\n\n))(?:{_SIGN}|(?=\d+(?:\.\d+[A-Z]?){{2,}}\.?[^\S\n]+(?-i:[A-Z]))))"
+    rf"(?P<number>{_NUMBER})(?P<title>.*)$"
+    r"|^(?:#+[ \t]*|\A|(?<=\n\n))(?:division|volume|book|schedule|appendix|annex)[^\S\n]+"
+    r"(?P<division>[A-Z]|\d+|[IVX]+)\b[^.\n]*$",
+    re.IGNORECASE | re.MULTILINE,
 )
+_TITLE_OF_A_LAW = re.compile(r"\b\d+\s+(C\.?F\.?R|U\.?S\.?C)\b\.?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Section:
+    """`id` is its number. Where several sections have that, the `division` or file comes first, as in B/2.1."""
+
     id: str
     title: str
     text: str
-
-
-def plain_id(name: str) -> str:
-    return re.sub(r"^(section|§)\s*", "", name.strip(), flags=re.IGNORECASE).rstrip(".").upper()
+    division: str = ""
 
 
 def _sections(path: Path) -> Iterator[Section]:
     """A file with no numbered heading is one section, named as the file is."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = re.sub(r"(?m)^[^\S\n]+$", "", path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-    _, *parts = _HEADING.split(text)
-    for id, title, body in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
-        yield Section(plain_id(id), title.strip(" \t:-#"), body.strip())
-    if not parts and text.strip():
-        yield Section(plain_id(path.stem), text.strip().splitlines()[0].strip("# "), text.strip())
+    headings, division = list(_HEADING.finditer(text)), path.stem
+    for heading, end in zip(headings, [*(it.start() for it in headings[1:]), None], strict=False):
+        body = text[heading.end() : end].strip()
+        division = heading["division"] or division
+        if heading["number"]:
+            yield Section(
+                heading["number"].upper(), heading["title"].strip(".:-# \t\u2003\xa0"), body, division.upper()
+            )
+        elif body:
+            yield Section(heading[0].strip("# ").upper(), "", body, path.stem.upper())
+    if not headings and text.strip():
+        yield Section(
+            path.stem.upper(), text.strip().splitlines()[0].strip("# "), text.strip(), path.parent.name.upper()
+        )
+
+
+def _told_apart(same: list[Section]) -> list[Section]:
+    """Sections that share a number. One with no text is a line in a table of contents."""
+    sections = list(dict.fromkeys(section for section in same if section.text)) or same[:1]
+    if len(sections) == 1:
+        return sections
+    seen, named = Counter[str](), []
+    for section in sections:
+        seen[section.division] += 1
+        suffix = f"#{seen[section.division]}" if seen[section.division] > 1 else ""
+        named.append(replace(section, id=f"{section.division}/{section.id}{suffix}"))
+    return named
 
 
 class Library:
     """It is rebuilt at each start, so it always matches the folder."""
 
     def __init__(self, folder: Path) -> None:
-        self._sections: dict[str, Section] = {}
+        found = defaultdict(list)
         for path in sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in (".md", ".txt")):
             for section in _sections(path):
-                if self._sections.setdefault(section.id, section) is not section:
-                    raise UsageError(
-                        f"{path}: there is already a section {section.id}. Each needs a number of its own."
-                    )
-        if not self._sections:
+                found[section.id].append(section)
+        self._by_number = {number: _told_apart(same) for number, same in found.items()}
+        self._by_id = {section.id: section for same in self._by_number.values() for section in same}
+        if not self._by_id:
             raise UsageError(f"{folder} holds no .md or .txt sections.")
         self._lock, self._db = threading.Lock(), sqlite3.connect(":memory:", check_same_thread=False)
         self._db.execute("CREATE VIRTUAL TABLE sections USING fts5(id, title, text, tokenize = porter)")
-        self._db.executemany(
-            "INSERT INTO sections VALUES (?, ?, ?)", [(s.id, s.title, s.text) for s in self._sections.values()]
-        )
+        rows = [(section.id, section.title, section.text) for section in self._by_id.values()]
+        self._db.executemany("INSERT INTO sections VALUES (?, ?, ?)", rows)
 
     def __len__(self) -> int:
-        return len(self._sections)
+        return len(self._by_id)
 
-    def get(self, id: str) -> Section | None:
-        return self._sections.get(plain_id(id))
+    def get(self, citation: str) -> Section | None:
+        """The section, if the citation means exactly one."""
+        found = self.cited(citation)
+        return found[0] if len(found) == 1 else None
+
+    def cited(self, citation: str) -> list[Section]:
+        """The sections that may be meant by 77.12, § 77.12(b), 9 CFR 77.12 or Division B, 2.1."""
+        citation = citation.strip().upper()
+        if citation in self._by_id:
+            return [self._by_id[citation]]
+        numbers = re.findall(rf"\b{_NUMBER}", re.sub(r"\(\w{1,4}\)", "", _TITLE_OF_A_LAW.sub("", citation)))
+        same = self._by_number.get(max(numbers, key=lambda number: number.count("."), default=""), [])
+        named = [section for section in same if section.division in re.findall(r"[\w-]+", citation)]
+        return named or same
 
     def search(self, query: str) -> list[tuple[str, str, str]]:
         """Each word is quoted, so nothing in a query acts as FTS syntax."""

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 def __getattr__(name: str) -> "Any":
     """Load the public names on first use, so that the command line starts without importing what it doesn't need."""
-    if name[0].isupper() or name in ("__all__", "default_layers", "events", "tool", "workflow"):
+    if name[0].isupper() or name in ("__all__", "default_layers", "events", "file_result", "tool", "workflow"):
         import sprag.api
 
         return getattr(sprag.api, name)

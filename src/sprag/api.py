@@ -24,12 +24,13 @@ from sprag.errors import (
     UsageError,
 )
 from sprag.layers.mcp import McpServer
+from sprag.media import file_result
 from sprag.workflows import Flow, StepFailed, Workflow, workflow
 from sprag.workspace import Sandbox
 
 __all__ = ["Agent", "Effect", "Guard", "Hook", "HookEvent", "Layer", "McpServer", "Sandbox", "default_layers"]
 __all__ += ["Call", "Result", "Run", "Tool", "ToolResult", "Usage", "View", "events", "tool"]
-__all__ += ["Approvals", "Chat", "Note", "Reply", "Results"]
+__all__ += ["Approvals", "Chat", "Note", "Reply", "Results", "file_result"]
 __all__ += ["Flow", "StepFailed", "Workflow", "workflow"]
 __all__ += ["ModelError", "RunBusy", "RunCancelled", "RunError", "RunFailed", "RunStopped", "RunWaiting"]
 __all__ += ["SpragError", "ToolError", "UsageError"]

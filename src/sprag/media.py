@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, cast
 
 from sprag.core.messages import Media, Message, Note, Part, Results, Text, ToolResult, without_reasoning
 from sprag.core.protocols import Journal
+from sprag.core.run import Run
 from sprag.core.runner import MAX_MESSAGE, checked_message
 from sprag.errors import ToolError, UsageError
 from sprag.util.text import Secrets, as_text, clean, counted
@@ -192,3 +193,8 @@ def with_stand_ins(messages: Sequence[Message], stand_in: Callable[[Media], Part
             message = replace(message, content=parts(message))
         replaced.append(message)
     return replaced
+
+
+def file_result(run: Run, name: str, data: bytes) -> ToolResult:
+    """What a tool returns to show the model an image or a PDF."""
+    return ToolResult((Text(""), stored(run.journal, name, data)))

@@ -9,12 +9,11 @@ from typing import Any, Generic
 
 from sprag.agent import Agent
 from sprag.checks.layer import judge_jobs
-from sprag.checks.people import resumption
+from sprag.checks.people import Questions, resumption
 from sprag.core.effects import merged
 from sprag.core.events import FilesChanged, ModelCalled, RunEnded, RunResumed, RunStarted, Scope
 from sprag.core.history import Summary
 from sprag.core.layer import stack
-from sprag.core.messages import Part
 from sprag.core.protocols import Workspace
 from sprag.core.run import Listener, Run
 from sprag.core.runner import Output, Result, checked_message
@@ -23,10 +22,11 @@ from sprag.errors import Conflict, RunBusy, RunCancelled, UsageError
 from sprag.journal import SqlJournal
 from sprag.journal.feed import Feed, Row
 from sprag.journal.sql import Order
+from sprag.layers.budget import LimitsRaised
 from sprag.layers.compaction import Compaction
 from sprag.layers.inbox import deliver
 from sprag.media import Content, read_content
-from sprag.util.text import Secrets
+from sprag.util.text import Secrets, short_hash
 from sprag.workspace import undo
 from sprag.workspace.checkpoints import close_checkpoint, record_jobs
 from sprag.workspace.diffs import FileDiff, diffs
@@ -73,15 +73,43 @@ class Session(Generic[Output]):
             raise UsageError("Nothing has been said yet.")
         return summary
 
-    async def send(self, message: Content, *, plan: bool | None = None, may_steer: bool = True) -> None:
+    async def send(
+        self,
+        message: Content,
+        *,
+        plan: bool | None = None,
+        may_steer: bool = True,
+        may_answer: bool = True,
+        key: str = "",
+    ) -> None:
         """Start the run, steer it while it works, answer its question, or continue it after it has ended.
 
-        `plan` starts or ends planning, unless the run is at work.
+        `plan` starts or ends planning, unless the run is at work. A message that may not answer a question waits
+        until that has its answer. Of the messages with one `key`, only the first is taken.
         """
         (text, attached), found = read_content(self.journal, message), self.journal.summary(self.id)
-        if found and found.model.startswith("workflow:") and found.status != "waiting":
+        if found and found.model.startswith("workflow:") and not (found.status == "waiting" and may_answer):
             raise Conflict("A workflow takes a message only as the answer to a question.")
-        await self._continue(text, attached, plan=plan, may_steer=may_steer)
+        agent, key = self._agent(), key and short_hash(key)
+        order = Order.new(Secrets(agent.setup.model.keys).scrub(text), attached, key)
+
+        def resumed(run: Run) -> RunResumed:
+            return resumption(run, text, attached).model_copy(update={"plan": plan, "key": key})
+
+        if self._has_taken(key):
+            return
+        async with self._claimed_or_ordered(order if may_steer else None) as run:
+            if run and not self._has_taken(key):
+                if may_answer or run.view(Questions).pending is None:
+                    await self._work(run, agent, resumed)
+                else:
+                    self.journal.post(self.id, order)
+
+    def _has_taken(self, key: str) -> bool:
+        if not key:
+            return False
+        left = [order.key for order in self.journal.orders(self.id)]
+        return key in left or any(event.key == key for event in self.journal.read(self.id, only=[RunResumed]))
 
     def steer(self, message: Content) -> None:
         """Leave a message for a run that is at work in any process. It arrives before the next step."""
@@ -104,16 +132,21 @@ class Session(Generic[Output]):
         self._workspace = None
 
     async def answer(self, approve: bool, text: str = "", question: int | None = None, scope: Scope = "run") -> None:
-        """Allow or refuse the waiting call, or accept a plan. With `question`, only if that event waits."""
-        await self._continue(
-            checked_message(text) if text.strip() else None, approve=approve, question=question, scope=scope
-        )
+        """Allow or refuse the waiting call, or accept a plan. With `question`, only that event; 0 is the plan."""
+        words = checked_message(text) if text.strip() else None
+        await self._continue(lambda run: resumption(run, words, approve=approve, question=question, scope=scope))
 
-    async def resume(self) -> None:
-        """Go on with no new message."""
+    async def resume(self, limits: LimitsRaised | None = None) -> None:
+        """Go on with no new message, and perhaps with higher limits."""
         if self.summary.status == "completed":
             raise Conflict(f"The run {self.id} has completed. Send a message to continue it.")
-        await self._continue(None)
+
+        def resumed(run: Run) -> RunResumed:
+            if limits:
+                run.record(limits)
+            return RunResumed()
+
+        await self._continue(resumed)
 
     async def cancel(self) -> None:
         if self._working:
@@ -124,7 +157,7 @@ class Session(Generic[Output]):
         elif self.summary.status != "cancelled":
             async with self._claimed_or_ordered(Order.new(None)) as run:
                 if run:
-                    deliver(self.journal, run)
+                    deliver(self.journal, run, at_once=True)
                     run.record(CANCELLED, durable=True)
 
     async def events(self, after: int = 0) -> AsyncGenerator[list[Row], None]:
@@ -209,27 +242,11 @@ class Session(Generic[Output]):
             raise UsageError("This session has no agent, so it can't continue its run.")
         return self._make_agent()
 
-    async def _continue(
-        self,
-        message: str | None,
-        attached: tuple[Part, ...] = (),
-        *,
-        plan: bool | None = None,
-        may_steer: bool = True,
-        **answer: Any,
-    ) -> None:
+    async def _continue(self, resumed: Callable[[Run], RunResumed]) -> None:
         agent = self._agent()
-        steers = may_steer and message is not None and not answer
-        order = Order.new(Secrets(agent.setup.model.keys).scrub(str(message)), attached) if steers else None
-
-        def resumed(run: Run) -> RunResumed:
-            event = resumption(run, message, attached, **answer)
-            return event if plan is None else event.model_copy(update={"plan": plan})
-
-        async with self._claimed_or_ordered(order) as run:
-            if run:
-                run.secrets.add(agent.setup.model.keys)
-                await self._work(run, agent, resumed)
+        async with self._claimed_or_ordered(None) as run:
+            assert run
+            await self._work(run, agent, resumed)
 
     @asynccontextmanager
     async def _claimed_or_ordered(self, order: Order | None) -> AsyncIterator[Run | None]:
@@ -270,6 +287,7 @@ class Session(Generic[Output]):
         try:
             with agent.attached(run, self.context, self._keeper):
                 self.result, run.attended = None, True
+                run.secrets.add(agent.setup.model.keys)
                 # The work has a task of its own, so that `cancel` doesn't cancel whoever waits for it.
                 self._working = asyncio.create_task(work(resumed(run).model_copy(update={"settings": agent.settings})))
                 await self._working

@@ -1,18 +1,19 @@
+import base64
 import csv
 import io
+import json
 import re
+import sqlite3
 
-import docx
 import pypdf
 import pytest
 from playwright.sync_api import expect
 from support import ROOT, picture, wait_until
+from support.pictures import image
 from support.served import TOKEN
 from support.server import Raw, use
 
-from examples.compliance_review.documents import extract
-from examples.compliance_review.library import Library
-from sprag import UsageError
+from examples.compliance_review.store import _MIGRATIONS, Store
 
 APP = ROOT / "examples/compliance_review"
 REPORT = (APP / "invented_reports/harbour-car-park.txt").read_text()
@@ -25,13 +26,13 @@ def start(serve):
     )
 
 
-def reports(app):
-    return app.http.get(f"{app.url}/api/reports").json()["reports"]
+def latest(app):
+    return app.http.get(f"{app.url}/api/reports").json()["reports"][0]["reviews"][0]
 
 
-def reviewed(app, text=REPORT):
-    id = app.http.post(f"{app.url}/api/reports", files={"file": ("=report.txt", text)}).json()["id"]
-    return app.http.post(f"{app.url}/api/reports/{id}/review").json()["review"]
+def reviewed(app, text=REPORT, name="=report.txt"):
+    id = app.http.post(f"{app.url}/api/reports", files={"file": (name, text)}).json()["id"]
+    return app.http.post(f"{app.url}/api/reports/{id}/review").json()["id"]
 
 
 def exported(app):
@@ -48,26 +49,37 @@ def test_upload_review_and_see_the_findings_in_chromium(page, start, tmp_path):
     page.goto(f"{start('--scripted').url}/#token={TOKEN}")
     expect(page.get_by_text(re.compile("Scripted mode.*invented"))).to_be_visible()
     page.get_by_label("Upload").set_input_files(tmp_path / "scan.pdf")
-    expect(page.get_by_role("alert")).to_contain_text("probably a scan")
+    expect(page.get_by_role("alert")).to_contain_text("is empty")
     page.get_by_role("button", name="Add the invented sample").click()
     page.get_by_label("Upload").set_input_files(tmp_path / "harbour-car-park.pdf")
     expect(page.locator("#name")).to_have_text("harbour-car-park.pdf")
-    page.get_by_role("button", name="Run auto-review").click()
+    page.get_by_role("button", name="Run auto-review").dblclick(delay=150)
     expect(page.locator("#verdict")).to_contain_text("in progress")
+    page.get_by_text("Section 3.2", exact=True).click()
     expect(page.locator("#trace")).to_contain_text("search_code")
     expect(page.locator("#verdict")).to_have_text("Reviewed: 3 findings (scripted)")
-    page.get_by_text("Section 3.2", exact=True).click()
-    expect(page.locator(".finding").first).to_contain_text("45 mm where concrete")
+    expect(page.get_by_text("45 mm where concrete")).to_be_visible()
+    page.get_by_role("button", name="Show in the report: page 1").first.click()
+    expect(page.locator("#text mark.chosen")).to_have_text("Cover to the top reinforcement is 25 mm")
     picture(page, "compliance")
     with page.expect_download() as download:
         page.get_by_role("button", name="Export CSV").click()
     assert download.value.path().read_text().count("harbour-car-park.pdf") == 3
 
+    page.get_by_role("button", name="Run auto-review").click()
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#verdict")).to_contain_text("INCOMPLETE")
+    page.get_by_label("Review", exact=True).select_option(index=1)
+    expect(page.locator(".finding")).to_have_count(3)
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Export CSV").click()
+    assert download.value.path().read_text().count("Reviewed: 3 findings") == 3
+
 
 def test_a_review_killed_midway_resumes_and_duplicates_nothing(start):
     app = start("--scripted")
     review = reviewed(app)
-    wait_until(lambda: reports(app)[0]["findings"])
+    wait_until(lambda: "0 findings" not in latest(app)["verdict"])
     app.process.kill()
     app.process.wait()
     app.start()
@@ -107,51 +119,120 @@ def test_bad_findings_are_refused_and_an_early_stop_never_looks_clean(start, ser
         [finding("cover to the top reinforcement is 25 mm"), finding("reinforcement is 25 mm, to keep", "§ 3.2")],
         "Done.",
     )
-    app.http.post(f"{app.url}/api/reports/1/review")
+    app.http.post(f"{app.url}/api/reports/1/reviews/{review}/resume")
     app.until(review)
     [row] = exported(app)
-    assert (row["report"], row["review"], row["recommendation"]) == (
-        "'=report.txt",
-        "Reviewed: 1 finding.",
-        "'=HYPERLINK(1)",
-    )
+    assert (row["report"], row["recommendation"]) == ("'=report.txt", "'=HYPERLINK(1)")
+    assert row["review"].startswith("Partly reviewed: 1 finding. A finding was refused and never mended")
     assert row["quotation"] == "Cover to the top reinforcement is 25 mm"
 
 
 def test_the_scripted_model_never_passes_a_report_that_it_does_not_know(start):
     app = start("--scripted")
     app.until(reviewed(app, "My own report, with a cover of 5 mm."))
-    assert ("INCOMPLETE" in reports(app)[0]["verdict"], "only the sample" in reports(app)[0]["reason"]) == (True, True)
+    assert ("INCOMPLETE" in latest(app)["verdict"], "only the sample" in latest(app)["reason"]) == (True, True)
 
 
-def test_reports_are_read_however_they_were_saved():
-    document, saved = docx.Document(), io.BytesIO()
-    field = '<w:fldSimple xmlns:w="{}"><w:r><w:t>ads</w:t></w:r></w:fldSimple>'.format(document.element.nsmap["w"])
-    document.add_paragraph("Lo")._p.append(docx.oxml.parse_xml(field))
-    for cell, text in zip(document.add_table(1, 2).rows[0].cells, ("Deck", "2.0 kPa"), strict=True):
-        cell.text = text
-    document.save(saved)
-    assert extract("A.DOCX", saved.getvalue()) == extract("a.TXT", b"\xef\xbb\xbfLoads\r\nDeck | 2.0 kPa\r\n\r\n")
-    for name, data, cause in (
-        ("a.pdf", b"junk", "damaged"),
-        ("a.doc", b"", "not a PDF"),
-        ("a.txt", b"\xe9", "UTF-8"),
-        ("a.md", b" ", "no text"),
-    ):
-        with pytest.raises(UsageError, match=cause):
-            extract(name, data)
+def printed(page, *pages):
+    page.set_content("".join(f'<div style="break-after: page">{html}</div>' for html in pages))
+    return page.pdf()
 
 
-def test_a_library_loads_from_markdown_and_text(tmp_path):
-    (tmp_path / "A.MD").write_bytes(
-        b"\xef\xbb\xbf## 1.1: Loads\r\n\r\nFloors carry loads.\r\n### Section R2.3 Wind\r\n"
-        b"It blows, but see\r\nSection 9.9 too."
+def picture_tag(width, height):
+    return f'<img src="data:image/png;base64,{base64.b64encode(image()).decode()}" width="{width}" height="{height}">'
+
+
+CHECKING = [use("read_report"), use("search_code", query="cover")]
+
+
+@pytest.mark.parametrize("sight", ["sees", "refuses images", "can't make it out"])
+def test_a_page_with_a_picture_is_seen_or_else_the_review_is_partial(page, start, server, sight):
+    footer = "<p>This page was scanned by the records office, and is a true copy of the original.</p>" * 5
+    report = printed(page, f"<h1>Report</h1>{picture_tag(200, 200)}", picture_tag(600, 200) + footer)
+    steps = [CHECKING, use("declare_no_risk"), "Clean.", use("look_at_picture", number=2)]
+    steps += [use("declare_unreadable", number=2)] if sight == "can't make it out" else []
+
+    def step(body):
+        if sight == "refuses images" and "input_image" in json.dumps(body):
+            return Raw(400, {"error": {"message": "This model takes no images."}})
+        return steps.pop(0) if steps else "Clean."
+
+    server.otherwise = step
+    app = start()
+    app.until(reviewed(app, report, "a.pdf"))
+    assert ("look_at_picture for: 2." in server.last, "input_image" in server.last) == (True, sight != "refuses images")
+    partial = "Partly reviewed: 0 findings. The model could not see page 2."
+    assert exported(app)[0]["review"] == ("Reviewed: the agent found no risk." if sight == "sees" else partial)
+
+
+def test_a_cover_with_a_logo_is_no_gap_and_a_finding_in_a_picture_is_labelled(page, start, server):
+    report = printed(page, f"<h1>Report</h1>{picture_tag(200, 200)}", f"<p>The covers:</p>{picture_tag(600, 400)}")
+    in_the_picture = use(
+        "record_finding", severity="high", quotation="25 mm", section="3.2", recommendation="More.", picture=2
     )
-    (tmp_path / "7.4.txt").write_text("Stairs\nRisers are low.")
-    library = Library(tmp_path)
-    assert library.get("9.9") is None
-    assert ([hit[0] for hit in library.search("floor")], library.get("r2.3").title, library.get("7.4").title) == (
-        ["1.1"],
-        "Wind",
-        "Stairs",
+    server.script(CHECKING, use("look_at_picture", number=2), finding("The covers are: 25"), in_the_picture, "Done.")
+    app = start()
+    app.until(reviewed(app, report, "a.pdf"))
+    page.goto(f"{app.url}/#token={TOKEN}")
+    page.get_by_role("button", name="a.pdf").click()
+    expect(page.locator("#verdict")).to_have_text("Reviewed: 1 finding")
+    page.get_by_role("button", name="page 2, as the model read it").click()
+    expect(page.get_by_alt_text("page 2")).to_have_js_property("naturalHeight", 2000)
+
+
+def test_a_part_that_compaction_cut_has_not_been_read(start, server):
+    overflow = Raw(400, {"error": {"message": "prompt is too long"}})
+    server.script(
+        [*CHECKING, *(use("read_report", part=part) for part in range(2, 11))], overflow, use("declare_no_risk")
     )
+    server.otherwise = "Clean."
+    app = start()
+    app.until(reviewed(app, " ".join(map(str, range(8000)))))
+    assert latest(app)["verdict"].startswith("INCOMPLETE")
+
+
+def test_the_page_says_when_the_model_fails_or_the_application_restarts(page, start, server):
+    server.otherwise = Raw(529, {"error": {"message": "Overloaded."}})
+    app = start()
+    reviewed(app)
+    page.goto(f"{app.url}/#token={TOKEN}")
+    page.get_by_role("button", name="report.txt").click()
+    expect(page.locator("#verdict")).to_contain_text(re.compile("The model is failing.*Overloaded"))
+    app.process.kill()
+    expect(page.locator("#connection")).to_contain_text("can't be reached")
+    app.options["env"]["SPRAG_TOKEN"] = "another"
+    server.otherwise = Raw(402, {"error": {"message": "No credit."}})
+    app.start()
+    expect(page.locator("#connection")).to_contain_text("new address")
+    page.goto(f"{app.url}/#token=another")
+    expect(page.locator("#verdict")).to_contain_text(re.compile("INCOMPLETE.*No credit", re.DOTALL))
+    expect(page.locator("#connection")).to_be_hidden()
+
+
+def test_twenty_reports_on_a_phone_are_dated_and_can_be_removed(page, start):
+    app = start("--scripted")
+    for number in range(20):
+        app.http.post(f"{app.url}/api/reports", files={"file": (f"r{number % 19}.txt", f"Report {number}")})
+    page.set_viewport_size({"width": 320, "height": 640})
+    page.goto(f"{app.url}/#token={TOKEN}")
+    expect(page.get_by_role("button", name=re.compile(r"r0.txt No. \d+, .*20\d\d"))).to_have_count(2)
+    page.goto(f"{app.url}/#2")
+    expect(page.locator("#text")).to_have_text("Report 1")
+    for shown in (page.locator("[aria-current=true]"), page.locator("#name"), page.locator("#verdict")):
+        expect(shown).to_be_in_viewport()
+    picture(page, "compliance-phone")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.get_by_role("button", name="Remove").click()
+    expect(page.locator("nav button")).to_have_count(19)
+
+
+def test_the_first_version_of_the_tables_opens_with_its_reviews(tmp_path):
+    with sqlite3.connect(tmp_path / "old.db") as db:
+        db.executescript(f"""{_MIGRATIONS[0]} PRAGMA user_version = 1;
+            INSERT INTO reports VALUES (1, 'a.PDF', 'Text', '', 'second'), (2, 'b.txt', 'Text', '', NULL);
+            INSERT INTO risk_findings VALUES (1, 1, 'first', 'high', 'Text', '3.2', 'Mend it.', 0, 4);""")
+    store = Store(tmp_path / "old.db")
+    assert [review["id"] for review in store.reviews(1)] == ["second", "first"]
+    assert (store.findings("first")[0]["section"], store.report(1).text, store.report(2).warning) == ("3.2", "Text", "")
+    assert "Upload it again" in store.report(1).warning

@@ -64,7 +64,8 @@ def test_submit_watch_approve_reconnect_apply_and_learn(page, serve, server, rep
     page.get_by_role("button", name="Approve").click()
     expect(page.get_by_text("Completed, unchecked:")).to_be_visible()
     expect(page.locator(".step")).to_have_count(4)
-    page.get_by_role("button", name="Apply to project").click()
+    page.get_by_role("button", name="Review and apply").click()
+    page.get_by_role("button", name="Apply 1 file").click()
     expect(page.get_by_text("Applied 1 file to the project.").first).to_be_visible()
     assert (repository / "optimizer.py").read_text() == code
 

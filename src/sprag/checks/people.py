@@ -161,7 +161,7 @@ def resumption(
 ) -> RunResumed:
     """Answer what the run waits on, or with `question`, only the event of that number. Return how it goes on."""
     pending = run.view(Questions).pending
-    if approve and pending is None and question is None and run.summary.planning:
+    if approve and pending is None and not question and run.summary.planning:
         return RunResumed(message=f"{PLAN_ACCEPTED} {message or ''}".strip(), attached=attached, plan=False)
     if approve is not None:
         if pending is None or question not in (None, pending.seq):

@@ -98,6 +98,8 @@ def _show(lesson: Lesson, project: Project, *, err: bool) -> None:
         allowed = sum(example.expect == "allow" for example in lesson.examples)
         tell(f"\n✓ The guard fires on the incident{', and on no allowed example' if allowed else ''}.", fg="green")
         show_backtest(lesson.backtest, most=_HITS_SHOWN, err=err)
+        if lesson.backtest.warning:
+            tell(f"! {lesson.backtest.warning}", fg="yellow")
     elif lesson.line:
         tell("\nThis rule has no guard: the agent is told, but nothing stops it.", fg="yellow")
 

@@ -52,10 +52,10 @@ def show(run_name: str, as_json: bool, atif: bool) -> None:
     from sprag.atif import trajectory
     from sprag.cli.foreground import find_run
     from sprag.cli.progress import Progress, closing_line
-    from sprag.ratchet.records import trial_journal
+    from sprag.ratchet.records import TRIAL_IDS, trial_journal
 
     journal = options.the_journal()
-    if run_name.startswith("trial-") and not journal.summary(run_name):
+    if run_name.startswith(TRIAL_IDS) and not journal.summary(run_name):
         journal = trial_journal()
     run = find_run(journal, run_name)
     if as_json or atif:

@@ -60,11 +60,14 @@ class RunStarted(Event):
 
 
 class RunResumed(Event):
+    """With an `order`, the message was left for the run while it was at work. A `key` marks a request as taken."""
+
     type: Literal["run_resumed"] = "run_resumed"
     message: str | None = None
     attached: tuple[Part, ...] = ()
     plan: bool | None = None
     order: str | None = None
+    key: str = ""
     settings: dict[str, Any] | None = None
 
 

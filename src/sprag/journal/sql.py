@@ -54,15 +54,21 @@ class Order:
     message: str | None
 
     @classmethod
-    def new(cls, message: str | None, attached: Sequence[Part] = ()) -> Self:
+    def new(cls, message: str | None, attached: Sequence[Part] = (), key: str = "") -> Self:
         """An order whose id sorts after those of earlier ones."""
         if attached or _ATTACHED in (message or ""):
             message = f"{message}{_ATTACHED}{_parts.dump_json(tuple(attached)).decode()}"
-        return cls(f"{time.time_ns():020}-{secrets.token_hex(4)}", message)
+        return cls(f"{time.time_ns():020}-{key or secrets.token_hex(8)}", message)
+
+    @property
+    def key(self) -> str:
+        return self.id.partition("-")[2]
 
     def as_event(self) -> RunResumed:
         message, *attached = str(self.message).rsplit(_ATTACHED, 1)
-        return RunResumed(message=message, attached=_parts.validate_json("".join(attached) or "[]"), order=self.id)
+        return RunResumed(
+            message=message, attached=_parts.validate_json("".join(attached) or "[]"), order=self.id, key=self.key
+        )
 
 
 # Called, on any thread, with the id of a run that has news. For an order, "!" comes before the id.
@@ -153,12 +159,12 @@ class SqlJournal(ABC):
         limit: int | None = 20,
     ) -> list[Summary]:
         scopes = {name: value for name, value in (("project", project), ("queue", queue)) if value is not None}
-        pattern = search.lower().replace("\\", r"\\").replace("%", r"\%").replace("_", r"\_").replace("\0", "")
+        words = re.sub(r"[\\%_]", r"\\\g<0>", search.lower().replace("\0", "")).split()
         last = older_than and older_than.started and [older_than.started.timestamp(), older_than.id]
         conditions: dict[str, Any] = {
             f"({' OR '.join(f'{name} = ?' for name in scopes)})": list(scopes.values()),
             "id >= ? AND id < ?": prefix and [prefix, prefix + "\x7f"],
-            r"words LIKE ? ESCAPE '\'": search and [f"%{pattern}%"],
+            " AND ".join([r"words LIKE ? ESCAPE '\'"] * len(words)): [f"%{word}%" for word in words],
             f"status IN ({_marks(statuses)})": statuses,
             "active < ?": before and [before.timestamp()],
             "active >= ?": since and [since.timestamp()],

@@ -1,6 +1,7 @@
-"""Stops a run that has used its steps or its dollars. Each message of the user's gets the whole allowance."""
+"""Stops a run that has used its steps or its dollars. Each turn gets the whole allowance, but steering adds none."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from sprag.core.events import Event, ModelCalled, RunResumed
 from sprag.core.layer import Layer, NextModel, owner
@@ -18,18 +19,45 @@ Drop the limit, or give the price in dollars per million tokens. In sprag.toml:
 In Python: connect("{model}", price=(3.0, 15.0))"""
 
 
+class LimitReached(Event):
+    """The limits that stopped the run, what it had spent, and what a new message would allow it."""
+
+    type: Literal["limit_reached"] = "limit_reached"
+    max_steps: int
+    max_cost: float
+    steps: int
+    cost: float
+    allowance: tuple[int, float]
+
+
+class LimitsRaised(Event):
+    """Limits in place of the agent's own, until the next message, or until a command resumes the run with its own."""
+
+    type: Literal["limits_raised"] = "limits_raised"
+    max_steps: int | None = None
+    max_cost: float | None = None
+
+
 class _Spending(View):
-    sees = (ModelCalled, RunResumed)
+    sees = (ModelCalled, RunResumed, LimitsRaised)
     steps = 0
     under_way = 0
     cost = 0.0
+    max_steps: int | None = None
+    max_cost: float | None = None
 
     def apply(self, event: Event) -> None:
         if isinstance(event, ModelCalled):
             self.steps += 1
             self.cost += event.cost or 0
-        elif isinstance(event, RunResumed) and event.message:
-            self.steps, self.cost = 0, 0.0
+        elif isinstance(event, LimitsRaised):
+            self.max_steps, self.max_cost = event.max_steps or self.max_steps, event.max_cost or self.max_cost
+        elif isinstance(event, RunResumed):
+            is_a_new_turn = event.message and not event.order
+            if is_a_new_turn:
+                self.steps, self.cost = 0, 0.0
+            if is_a_new_turn or event.settings:
+                self.max_steps = self.max_cost = None
 
 
 @dataclass(frozen=True)
@@ -58,10 +86,12 @@ class Budget(Layer):
     async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
         payer = owner(run, self)
         spent = payer.view(_Spending)
-        if spent.steps + spent.under_way >= self.max_steps:
-            raise BudgetSpent(f"The limit of {self.max_steps} steps is reached.", payer.id)
-        if spent.cost >= self.dollars:
-            raise BudgetSpent(f"The cost limit of ${self.dollars:g} is reached.", payer.id)
+        max_steps, max_cost = spent.max_steps or self.max_steps, spent.max_cost or self.dollars
+        if spent.steps + spent.under_way >= max_steps or spent.cost >= max_cost:
+            limits = {"max_steps": max_steps, "max_cost": max_cost, "allowance": (self.max_steps, self.dollars)}
+            payer.record(LimitReached.model_validate(limits | {"steps": spent.steps, "cost": spent.cost}))
+            limit = f"cost limit of ${max_cost:g}" if spent.cost >= max_cost else f"limit of {max_steps} steps"
+            raise BudgetSpent(f"The {limit} is reached.", payer.id)
         self.check(request.model)
         spent.under_way += 1
         try:

@@ -202,7 +202,7 @@ def _noting_truncation(run: Run, reply: Reply) -> Reply:
     if not run.history.media and 1000 < reply.usage.input_tokens < (size.fixed + size.characters) // 10:
         run.notify(
             "The server reports far fewer tokens than it was sent, so it may be dropping messages. "
-            "Give its real window with --context-window; for Ollama, use ollama:NAME."
+            "Set context_window to its real window. For Ollama, name the model as ollama:NAME."
         )
     return reply
 

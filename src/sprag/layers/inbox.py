@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sprag.core.events import RunResumed
+from sprag.core.events import Asked, RunResumed
 from sprag.core.layer import Layer, NextModel, NextRun
 from sprag.core.messages import Reply, Request
 from sprag.core.run import Run, Setup
@@ -11,14 +11,24 @@ from sprag.errors import RunPaused
 from sprag.journal import SqlJournal
 
 
-def deliver(journal: SqlJournal, run: Run) -> bool:
-    """Move the messages that were left for a run into its conversation, each once."""
+def deliver(journal: SqlJournal, run: Run, *, at_once: bool = False) -> bool:
+    """Move the messages that were left for a run into its conversation, each once.
+
+    A message keeps the calls before it from running. So while a person decides on one, it waits, unless `at_once`.
+    """
     messages = [] if run.parent else [order for order in journal.orders(run.id) if order.message]
+    if not messages or (_is_being_decided(run) and not at_once):
+        return False
     for order in messages:
-        if order.id not in (resumed.order for resumed in run.events(RunResumed)):
+        if not any(order.id == it.order or order.key == it.key for it in run.events(RunResumed)):
             run.record(order.as_event())
         journal.drop(run.id, order)
-    return bool(messages)
+    return True
+
+
+def _is_being_decided(run: Run) -> bool:
+    was_asked = any(asked.seq > run.history.round.seq for asked in run.events(Asked))
+    return was_asked and bool(run.history.unanswered) and run.summary.status in ("waiting", "queued")
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,8 @@ class Project:
     root: Path
     workspace: Path
     checkout: Path | None = None
+    # For showing the rules, and never for enforcing them.
+    skips_broken_rules: bool = False
 
     @classmethod
     def find(cls, workspace: str | Path | None = None) -> Self:
@@ -60,7 +62,20 @@ class Project:
 
     @cached_property
     def rules(self) -> list[Rule]:
-        return [Rule.load(path) for path in rule_files(self.base)]
+        rules, problems = self.rules_and_problems
+        if problems and not self.skips_broken_rules:
+            raise UsageError(problems[0])
+        return rules
+
+    @cached_property
+    def rules_and_problems(self) -> tuple[list[Rule], list[str]]:
+        rules, problems = [], []
+        for path in rule_files(self.base):
+            try:
+                rules.append(Rule.load(path))
+            except UsageError as error:
+                problems.append(str(error))
+        return rules, problems
 
     @cached_property
     def mcp(self) -> McpFile:

@@ -24,6 +24,7 @@ from sprag.workspace.diffs import texts_of
 from sprag.workspace.stored_tree import StoredTree, blobs_of
 
 _CALLS_AT_ONCE = 200
+_MANY_HITS, _LARGE_SHARE = 10, 0.2
 _A_STOP = Call("", "stop", {})
 
 
@@ -162,6 +163,14 @@ class Backtest:
     runs: int = 0
     calls: int = 0
     skipped: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def warning(self) -> str:
+        """Says so if the hits are too many to be all mistakes."""
+        if len(self.hits) < _MANY_HITS or len(self.hits) < self.calls * _LARGE_SHARE:
+            return ""
+        share = f"{len(self.hits)} of {self.calls}"
+        return f"This guard fires on {share} past calls, so it would likely block honest work. Narrow it."
 
 
 def project_runs(journal: Journal, project: Project) -> list[Summary]:

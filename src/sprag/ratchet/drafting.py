@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from pydantic import BaseModel, Field
 
@@ -12,6 +13,7 @@ from sprag.checks.patterns import only_in
 from sprag.core.effects import FileEffect
 from sprag.core.events import CallFinished, Replied
 from sprag.core.messages import Model
+from sprag.core.runner import checked_id
 from sprag.core.steps import json_in
 from sprag.errors import RunError, SpragError, UsageError
 from sprag.layers.budget import Budget
@@ -86,27 +88,33 @@ async def draft(
     def prove(event: HookEvent) -> str | None:
         return objection(Draft.model_validate_json(json_in(event.answer or "")))
 
-    agent = _drafter(model, INSTRUCTIONS, Draft, prove)
+    agent = _drafter(model, Path(record.summary.project), INSTRUCTIONS, Draft, prove)
     room = min(await model.window() or 100_000, 100_000) * 3 // 2
     said = f"The user says what went wrong: {complaint}" if complaint else "Work out for yourself what went wrong."
     orders = "\n".join(f"{line.place} {line.advice[:300]}" for line in lines if line.is_directive or line.rules)
     known = f"<instructions>\n{clip(orders, room // 4)}\n</instructions>\n" if orders else ""
     try:
-        result = await agent.run(f"{known}<record>\n{_transcript(record, room)}\n</record>\n\n{said}")
+        result = await agent.run(f"{known}<record>\n{_transcript(record, room)}\n</record>\n\n{said}", id=_new_id())
     except RunError as error:
         raise SpragError(
             f"{model.name} drafted no rule that holds, so nothing was saved. {error}\n"
-            "You can give the rule yourself, with --id, --rule, and a guard such as --adds or --command."
+            "You can give the rule yourself, with its id, its line of advice and a guard."
         ) from None
     assert isinstance(result.output, Draft)
     return result.output
 
 
 def _drafter(
-    model: Model, instructions: str, shape: type[BaseModel], prove: Callable[[HookEvent], str | None]
+    model: Model, project: Path, instructions: str, shape: type[BaseModel], prove: Callable[[HookEvent], str | None]
 ) -> Agent:
     layers = [Checks([Hook("proof", "before_stop", prove, most_refusals=4)]), Feedback(), Retry(), Budget(max_steps=12)]
-    return Agent(model, instructions=instructions, output_type=shape, layers=layers, journal=trial_journal())
+    return Agent(
+        model, instructions=instructions, output_type=shape, layers=layers, journal=trial_journal(), project=project
+    )
+
+
+def _new_id() -> str:
+    return f"draft-{checked_id(None)}"
 
 
 class LineDrafts(BaseModel):
@@ -138,8 +146,8 @@ async def draft_for_lines(
         )
         answers = 0
         try:
-            result = await _drafter(model, HOW_TO_DRAFT, LineDrafts, prove).run(
-                f"<files>\n{files}\n</files>\n<lines>\n{listed}\n</lines>"
+            result = await _drafter(model, project.root, HOW_TO_DRAFT, LineDrafts, prove).run(
+                f"<files>\n{files}\n</files>\n<lines>\n{listed}\n</lines>", id=_new_id()
             )
         except RunError as error:
             warn(f"{model.name} gave no drafts for the lines from {batch[0].place} on. {error}")

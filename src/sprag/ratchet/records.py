@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from sprag.journal import SqliteJournal
 
 T = TypeVar("T")
+# How the ids in the journal of trials begin.
+TRIAL_IDS = ("trial-", "draft-")
 
 
 def trial_journal() -> "SqliteJournal":

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date, datetime
 from typing import Any
 
@@ -61,6 +61,10 @@ def save_rule(project: Project, id: str, text: str) -> None:
 class Firing:
     time: datetime
     model: str
+    # Only while the journal has the run.
+    run: str = field(default="", compare=False)
+    step: int = field(default=0, compare=False)
+    evidence: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ def firings(journal: Journal, project: Project) -> dict[str, list[Firing]]:
     found = defaultdict(list)
     for run in project_runs(journal, project):
         for event in journal.read(run.id, only=[GuardFired]):
-            found[event.rule].append(Firing(event.time, event.model))
+            found[event.rule].append(Firing(event.time, event.model, run.id, event.step, event.evidence))
     for entry in recall(project.root, "firings"):
         firing = Firing(datetime.fromisoformat(entry["time"]), entry.get("model") or entry.get("agent", "claude-code"))
         if "model" not in entry or firing not in found[entry["rule"]]:

@@ -11,7 +11,7 @@ from sprag import models
 from sprag.agent import Agent
 from sprag.checks.guard import Guard
 from sprag.checks.hook import Hook, HookEvent
-from sprag.core.events import Event, GuardFired, GuardPassed, HookRan, ModelCalled, PrefixStarted, RunStarted
+from sprag.core.events import Event, GuardFired, GuardPassed, HookRan, ModelCalled, PrefixStarted
 from sprag.core.layer import Layer, NextModel
 from sprag.core.messages import Message, Model, ModelError, Reply, Request, Usage, characters
 from sprag.core.protocols import Journal
@@ -195,7 +195,7 @@ class TrialRunner:
         scrubbed = map_strings(conversation.model_dump(), lambda text: arm.hidden.scrub(text) or (text and "(nothing)"))
         with self.journal.claim(trial.id) as owner:
             run = Run(trial.id, self.journal, owner)
-            run.record(RunStarted(task=case.table.task, workspace=str(copy.workspace)))
+            run.record(agent.opening(case.table.task))
             # With no model named, the loop goes on to fix a prefix of its own over these messages.
             messages = tuple(Conversation.model_validate(scrubbed).messages)
             run.record(PrefixStarted(cause="fork", model="", system="", tools=(), messages=messages))

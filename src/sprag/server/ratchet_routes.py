@@ -1,26 +1,29 @@
-"""The routes for rules and spending."""
+"""The routes for rules: learning one, listing them, and the audit."""
 
 import asyncio
-from collections import Counter, defaultdict
-from dataclasses import asdict
-from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any
+import threading
+from collections import Counter
+from dataclasses import asdict, replace
+from typing import Any
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter
 
 from sprag.checks.guard import KEYS
-from sprag.core.events import ModelCalled
 from sprag.errors import Conflict
 from sprag.project import Project
+from sprag.ratchet.audit import audit
 from sprag.ratchet.backtest import RecordedRun
 from sprag.ratchet.learn import Learner, Proposal
 from sprag.ratchet.rules import firings, rule_statuses
 from sprag.server.shapes import PROBLEMS, LessonRequest
 from sprag.server.state import ServerState
 
+_MOST_FIRINGS = 100
+
 
 def add(router: APIRouter, serving: ServerState) -> None:
     agent, journal, saving = serving.runs.agent, serving.runs.journal, asyncio.Lock()
+    auditing = threading.Lock()
 
     def project() -> Project:
         return Project(agent.project, agent.workspace or agent.project)
@@ -28,7 +31,7 @@ def add(router: APIRouter, serving: ServerState) -> None:
     @router.post("/api/runs/{id}/lessons", responses=PROBLEMS)
     async def learn(id: str, body: LessonRequest) -> dict[str, Any]:
         """Draft and prove a rule from a run. Send the answer's `proposal` back with `save` to keep it."""
-        run = serving.find(serving.find(id).id.partition("~")[0])
+        run = serving.session(serving.find(id).id.partition("~")[0]).summary
         if not serving.is_the_projects:
             raise Conflict("This server runs an agent of your own, which doesn't read the project's rules.")
         learner = Learner(project(), await asyncio.to_thread(RecordedRun, journal, run, project().base))
@@ -58,29 +61,25 @@ def add(router: APIRouter, serving: ServerState) -> None:
             "line": lesson.line,
             "rule_file": lesson.rule_file,
             "case": {"files": list(lesson.cut.files), "paths": lesson.cut.paths, "lacks": lesson.cut.lacks},
+            "warning": lesson.backtest and lesson.backtest.warning,
             "backtest": lesson.backtest and asdict(lesson.backtest),
         }
 
     @router.get("/api/rules", responses=PROBLEMS)
     def list_rules() -> dict[str, Any]:
-        """Each rule's standing, with its firings for each day (UTC)."""
-        fired = firings(journal, project())
-        by_day = {id: Counter(f"{firing.time:%Y-%m-%d}" for firing in found) for id, found in fired.items()}
-        return {
-            "rules": [asdict(rule) | {"by_day": by_day.get(rule.id, {})} for rule in rule_statuses(journal, project())]
-        }
+        """Each rule's standing, its guard and its firings; and the `problems` of rule files that can't be read."""
+        shown = replace(project(), skips_broken_rules=True)
+        fired, tables = firings(journal, shown), {rule.id: rule.table.guard for rule in shown.rules}
+        rules = []
+        for status in rule_statuses(journal, shown):
+            own = sorted(fired[status.id], key=lambda firing: firing.time, reverse=True)
+            by_day = Counter(f"{firing.time:%Y-%m-%d}" for firing in own)
+            rules.append(asdict(status) | {"table": tables[status.id], "by_day": by_day, "latest": own[:_MOST_FIRINGS]})
+        return {"rules": rules, "problems": [it.replace(f"{shown.root}/", "") for it in shown.rules_and_problems[1]]}
 
-    @router.get("/api/spending", responses=PROBLEMS)
-    def get_spending(days: Annotated[int, Query(ge=1, le=366)] = 30) -> dict[str, Any]:
-        """Spending by day (UTC) and model. `cost` covers the steps of known price; `unpriced` counts the rest."""
-        since = (datetime.now(UTC) - timedelta(days=days - 1)).replace(hour=0, minute=0, second=0, microsecond=0)
-        rows: dict[tuple[str, str], dict[str, float]] = defaultdict(lambda: defaultdict(int))
-        for run in journal.runs(**serving.scope, since=since, limit=None):
-            for event in journal.read(run.id, only=[ModelCalled]):
-                if event.time >= since:
-                    row = rows[f"{event.time:%Y-%m-%d}", event.model]
-                    row["steps"] += 1
-                    row["tokens"] += event.usage.total_tokens
-                    row["cost"] += event.cost or 0
-                    row["unpriced"] += event.cost is None
-        return {"spending": [{"day": day, "model": model, **row} for (day, model), row in sorted(rows.items())]}
+    @router.get("/api/audit", responses=PROBLEMS)
+    def get_audit() -> dict[str, Any]:
+        """What `sprag audit` finds."""
+        with auditing:
+            found = audit(journal, replace(project(), skips_broken_rules=True), None, lambda done, total: None)
+        return asdict(found) | {"source": found.source}

@@ -20,7 +20,7 @@ from sprag.errors import UsageError
 from sprag.journal import SqlJournal, open_journal
 from sprag.journal.feed import Feed
 from sprag.project import Options
-from sprag.server import pages, ratchet_routes, run_routes
+from sprag.server import file_routes, pages, ratchet_routes, run_routes, spending_routes
 from sprag.server.access import MAX_BODY, AccessCheck
 from sprag.server.state import Metrics, ServerState
 from sprag.util.text import short_hash
@@ -94,8 +94,8 @@ class Service:
         """The API and the dashboard. An app that includes it starts and stops the runs with its own lifespan."""
         router = APIRouter(lifespan=self._lifespan)
         api, open_to_all = self.closed_router(), self.closed_router(token=False)
-        run_routes.add(api, self.serving)
-        ratchet_routes.add(api, self.serving)
+        for routes in (run_routes, file_routes, ratchet_routes, spending_routes):
+            routes.add(api, self.serving)
         pages.add(api, open_to_all, router, self.serving)
         router.include_router(api)
         router.include_router(open_to_all)

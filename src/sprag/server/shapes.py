@@ -8,6 +8,9 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictBool
 from sprag.core.events import Asked, Scope
 from sprag.core.history import Summary
 from sprag.core.messages import Usage
+from sprag.layers.budget import LimitReached
+from sprag.ratchet.records import TRIAL_IDS
+from sprag.workspace.diffs import FileDiff
 
 Status = Literal["queued", "running", "waiting", "completed", "stopped", "failed", "cancelled"]
 Number = Annotated[int, Field(ge=0, le=2**31 - 1)]
@@ -21,16 +24,31 @@ class Body(BaseModel):
 
 class Submission(Body):
     task: Words
+    replaces: Short = Field("", description="The `Idempotency-Key` of an earlier try. Its run is cancelled.")
 
 
 class Message(Body):
     text: Words = Field(validation_alias=AliasChoices("text", "message"))
+    only_steer: StrictBool = Field(False, description="If the run waits for an answer, this isn't it, and waits too.")
+
+
+class Resumption(Body):
+    """Limits in place of those that stopped the run. They count what it has spent since its last message."""
+
+    max_steps: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    max_cost: Annotated[float, Field(gt=0, le=100_000)] | None = None
+
+
+class Acceptance(Body):
+    version: Number | None = Field(None, description="The `version` of the changes shown. Any other is then refused.")
 
 
 class Approval(Body):
     approve: StrictBool = Field(validation_alias=AliasChoices("approve", "approved"))
-    message: Short = ""
-    question: Number | None = Field(None, description="The `seq` of the question shown. Any other is then refused.")
+    message: Annotated[str, Field(max_length=200_000)] = ""
+    question: Number | None = Field(
+        None, description="The `seq` of the question shown, or 0 for a plan. No other gets it."
+    )
     scope: Scope = Field("run", description="How long a yes to a host or a path holds.")
 
 
@@ -79,18 +97,32 @@ class RunView(BaseModel):
     output: Any = None
     question: Asked | None = None
     can_apply: bool = False
+    limit: LimitReached | None = Field(None, description="The limits that stopped it, if some did.")
+    unread: list[str] = Field([], description="Messages that the agent has yet to read.")
+    is_a_trial: bool = Field(False, description="A trial of a case, or the drafting of a rule. It can only be read.")
 
     @classmethod
     def of(cls, run: Summary, **more: Any) -> Self:
         # A served run whose process died will be resumed. Any other has failed, until someone resumes it.
         status = run.status if run.status != "interrupted" else "queued" if run.queue else "failed"
         own = {name: getattr(run, name) for name in cls.model_fields if hasattr(run, name)}
-        return cls.model_validate(own | {"status": status, "served": bool(run.queue)} | more)
+        return cls.model_validate(
+            own | {"status": status, "served": bool(run.queue), "is_a_trial": run.id.startswith(TRIAL_IDS)} | more
+        )
 
 
 class RunPage(BaseModel):
     runs: list[RunView]
     next: str | None = Field(description="Pass it as `cursor` for the next page.")
+
+
+class Changes(BaseModel):
+    """For a run that works in a copy, what applying it would do now. For any other, all that it has changed."""
+
+    version: int
+    total: int
+    files: list[FileDiff]
+    left: list[str] = Field(description="What applying would leave out.")
 
 
 PROBLEMS: dict[int | str, dict[str, Any]] = {

@@ -1,6 +1,7 @@
 """What the routes share: the queue, the runs that they may show, and Prometheus metrics."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, get_args
 
 from fastapi import HTTPException
@@ -8,7 +9,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from sprag.core.events import CallFinished, Event, GuardFired, ModelCalled
 from sprag.core.history import Summary
+from sprag.errors import Conflict
 from sprag.journal import SqlJournal
+from sprag.ratchet.records import TRIAL_IDS, trial_journal
 from sprag.server.shapes import Status
 from sprag.workers.queue import QueuedSession, RunQueue
 
@@ -61,10 +64,20 @@ class ServerState:
         return {"project": str(self.runs.agent.project), "queue": self.runs.name}
 
     def session(self, id: str) -> QueuedSession:
+        if self.journal_of(id) is not self.runs.journal:
+            raise Conflict("This is a trial or a draft, which can only be read.")
         return QueuedSession(self.runs, self.find(id).id)
 
+    @cached_property
+    def trials(self) -> SqlJournal:
+        return trial_journal()
+
+    def journal_of(self, id: str) -> SqlJournal:
+        is_a_trial = id.startswith(TRIAL_IDS) and id.isprintable() and not self.runs.journal.summary(id)
+        return self.trials if is_a_trial else self.runs.journal
+
     def find(self, id: str) -> Summary:
-        journal = self.runs.journal
+        journal = self.journal_of(id)
         top = journal.summary(id.partition("~")[0]) if id.isascii() and id.isprintable() else None
         visible = top and (top.project == self.scope["project"] or top.queue == self.scope["queue"])
         if found := visible and (journal.summary(id) if "~" in id else top):

@@ -8,6 +8,8 @@ from starlette.responses import StreamingResponse
 from starlette.types import Send
 
 from sprag.journal.feed import Row
+from sprag.journal.sql import SqlJournal
+from sprag.server.markdown import with_markdown
 
 STALLED_AFTER = 30
 
@@ -16,10 +18,18 @@ STALLED_AFTER = 30
 _LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
-async def frames(batches: AsyncGenerator[list[Row], None]) -> AsyncIterator[str]:
+async def frames(batches: AsyncGenerator[list[Row], None], *, markdown: bool) -> AsyncIterator[str]:
     async with aclosing(batches):
         async for batch in batches:
-            yield "".join(map(_frame, batch)) or ": still here\n\n"
+            rows = await asyncio.to_thread(list, map(with_markdown, batch)) if markdown and batch else batch
+            yield "".join(map(_frame, rows)) or ": still here\n\n"
+
+
+async def so_far(journal: SqlJournal, run_id: str, after: int) -> AsyncGenerator[list[Row], None]:
+    """The events that there are now."""
+    while rows := journal.rows(run_id, after=after):
+        yield [Row(*row) for row in rows]
+        after = rows[-1][0]
 
 
 def _frame(row: Row) -> str:

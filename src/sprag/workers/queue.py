@@ -87,7 +87,7 @@ class RunQueue:
     async def submit(self, task: str, key: str | None = None) -> tuple[Summary, bool]:
         """Queue a run. Return it, and whether it is new. The same key gives the same run."""
         task = checked_message(task)
-        id = short_hash(f"{self.name} {key}") if key else checked_id(None)
+        id = self.id_for(key) if key else checked_id(None)
         async with self._submitting:
             if not (earlier := self._earlier(id, task)):
                 self.check_room()
@@ -107,6 +107,9 @@ class RunQueue:
             return earlier, False
         await self.dispatcher.wake(id)
         return run.summary, True
+
+    def id_for(self, key: str) -> str:
+        return short_hash(f"{self.name} {key}")
 
     def _earlier(self, id: str, task: str) -> Summary | None:
         found = self.journal.summary(id)
@@ -138,6 +141,7 @@ class QueuedSession(Session):
             raise Conflict(obstacle)
         if run.summary.status != "queued":
             self._queue.check_room()
+        run.secrets.add(agent.setup.model.keys)
         if (event := resumed(run)).message:
             run.record(event)
         for order in self.journal.orders(run.id):

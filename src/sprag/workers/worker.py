@@ -60,7 +60,7 @@ class AgentSource:
             return f"Another program started the run {run.id}. Continue it from there."
         options = RunSettings.of(self.journal, run).options
         if options.without or options.branch:
-            return f"The run {run.id} was started with --without or --branch. Continue it with `sprag resume`."
+            return f"The run {run.id} works on a branch, or with some checks left out. Continue it from a terminal."
         return None
 
 
@@ -103,14 +103,15 @@ class Worker:
         while not self.stopping and self._has_work(run_id):
             with self.journal.claim(run_id, force=force) as owner:
                 run, force = Run(run_id, self.journal, owner, self.journal.announcing(self.on_event)), False
-                if run.summary.status in ("queued", "running") or self.journal.orders(run_id):
+                if self._has_work(run_id):
                     await self._supervise(run)
 
     def _has_work(self, run_id: str) -> bool:
         found = self.journal.summary(run_id)
-        return found is not None and (
-            found.status in ("queued", "running", "interrupted") or bool(self.journal.orders(run_id))
-        )
+        if found is None or found.status in ("queued", "running", "interrupted"):
+            return found is not None
+        # A run that waits for an answer reads its messages only after that.
+        return any(found.status != "waiting" or order.message is None for order in self.journal.orders(run_id))
 
     async def _supervise(self, run: Run) -> None:
         if not any(order.message is None for order in self.journal.orders(run.id)):
@@ -127,7 +128,7 @@ class Worker:
                 task.result()
         if cancels := [order for order in self.journal.orders(run.id) if order.message is None]:
             unfinished = run.summary.status in ("queued", "running", "waiting", "cancelled")
-            if unfinished and (deliver(self.journal, run) or run.summary.status != "cancelled"):
+            if unfinished and (deliver(self.journal, run, at_once=True) or run.summary.status != "cancelled"):
                 run.record(CANCELLED)
             for order in cancels:
                 self.journal.drop(run.id, order)

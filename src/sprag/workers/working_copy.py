@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sprag.agent import Agent
-from sprag.core.events import Applied, Event, FilesChanged, OutputKept, WorkspaceBuilt, WorkspaceShipped
+from sprag.core.effects import Change
+from sprag.core.events import Applied, Event, FilesChanged, Notice, OutputKept, WorkspaceBuilt, WorkspaceShipped
+from sprag.core.protocols import Journal
 from sprag.core.run import Run
 from sprag.errors import Conflict
 from sprag.util.git import Repository
@@ -24,6 +26,14 @@ from sprag.workspace.stored_tree import StoredTree, can_store, unapplied
 A_COPY = "You work in a copy of the project. These were not copied: {missing}."
 REBUILT = "Your workspace was rebuilt, now at {root}, from its last checkpoint. Large outputs are now in {outputs}."
 NOT_CARRIED = "These could not be carried over, so make them again if you need them: {missing}."
+CONFLICT = (
+    "Nothing was applied, because these files have changed in the project since the run began: {paths}. "
+    "Set your own changes to them aside and apply again, or start a new run from the project as it is now."
+)
+LEFT = (
+    "These were not applied, because they are large, secret or ignored, or may have been moved into such a place: "
+    "{paths}. Make them again in the project, or take them from the run's copy in {copy}."
+)
 
 
 @asynccontextmanager
@@ -111,31 +121,45 @@ class Application:
     left: list[str]
 
 
-def apply_to_original(run: Run, workspace: Path) -> Application:
-    """Make the run's changes in the original workspace, all of them or none. Each is applied once."""
-    _require_same_branch(StoredTree(run.journal, run.id).shipped, Repository.at(project_root(workspace)))
-    net = unapplied(run.journal, run.id)
+def applicable(journal: Journal, run_id: str) -> tuple[list[Change], list[str]]:
+    """The changes that applying the run would make now, and the paths that it would leave."""
+    net = unapplied(journal, run_id)
     wanted = [c for c in net if can_store(c.name, c.before) and can_store(c.name, c.after)]
     # A deleted file may have been moved into something that can't be stored, and then the project's is the only copy.
     if any(c.after and not can_store(c.name, c.after) and Path(c.name).name not in INSTALLED for c in net):
         arriving = {change.after.blob for change in wanted if change.after}
         wanted = [change for change in wanted if change.after or (change.before and change.before.blob in arriving)]
-    left = sorted({change.path for change in net} - {change.path for change in wanted})
+    return wanted, sorted({change.path for change in net} - {change.path for change in wanted})
+
+
+def apply_to_original(run: Run, workspace: Path) -> Application:
+    """Make the run's changes in the original workspace, all of them or none. Each is applied once.
+
+    What stood in the way, or was left out, stays in the run as a notice.
+    """
+    if problem := _other_branch(StoredTree(run.journal, run.id).shipped, Repository.at(project_root(workspace))):
+        run.record(Notice(text=problem))
+        raise Conflict(problem)
+    wanted, left = applicable(run.journal, run.id)
     with ExitStack() as held:
         hold_workspace(workspace, held)
         try:
             apply(workspace, wanted, StoredTree(run.journal, run.id))
         except ChangedMeanwhile as error:
+            run.record(Notice(text=CONFLICT.format(paths=some(error.paths))))
             return Application([], error.paths, left)
     paths = [change.path for change in wanted if not change.of_a_folder]
     run.record(Applied(paths=tuple(paths)), durable=True)
+    if left:
+        run.record(Notice(text=LEFT.format(paths=some(left), copy=run.summary.workspace)))
     return Application(paths, [], left)
 
 
-def _require_same_branch(shipped: WorkspaceShipped, repository: Repository) -> None:
+def _other_branch(shipped: WorkspaceShipped, repository: Repository) -> str | None:
     """The branch must be the one that the run started on. If that has no name, its commit must be in HEAD's history."""
     then, now = shipped.branch or shipped.commit, repository.head() if repository.folders else ""
     is_named = then.startswith("ref: ")
     if then and then != now and (is_named or repository.ask("merge-base", then, "HEAD") != then):
         was, current = (name.removeprefix("ref: refs/heads/") for name in (then, now))
-        raise Conflict(f"Nothing was applied: the run was made on {was}, and the project is on {current}. Switch back.")
+        return f"Nothing was applied: the run was made on {was}, and the project is on {current}. Switch back."
+    return None

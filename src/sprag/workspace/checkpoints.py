@@ -73,7 +73,9 @@ def hold_workspace(root: Path, held: ExitStack) -> None:
             held.enter_context(locked(locks / short_hash(folder), shared=folder != root))
     except BlockingIOError:
         held.close()
-        raise RunBusy(f"The workspace {root} is busy: another run is writing to it. Wait, or use --branch.") from None
+        raise RunBusy(
+            f"The workspace {root} is busy: another run is writing to it. Wait, or work on a branch."
+        ) from None
 
 
 class CheckpointStore:

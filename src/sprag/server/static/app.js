@@ -1,6 +1,6 @@
-// Choosing the page, signing in, and the keyboard.
+// Choosing the page, signing in, watching the connection, and the keyboard.
 
-import { api } from "./api.js";
+import { api, pause } from "./api.js";
 import { empty, fill, h } from "./dom.js";
 import { rulesPage } from "./rules.js";
 import { runPage } from "./run.js";
@@ -21,19 +21,27 @@ async function route() {
   leaving.abort();
   const { signal } = (leaving = new AbortController());
   if (!localStorage.getItem("sprag-token")) return signIn();
-  const [, section = "", id] = location.hash.split("/");
+  const [path, search] = location.hash.split("?"), [, section = "", id] = path.split("/");
   const here = `#/${section === "runs" ? "" : section}`;
   links.forEach((link) => (link.hash === here ? link.setAttribute("aria-current", "page") : link.removeAttribute("aria-current")));
   document.title = "Sprag";
-  fill(find("#toast"));
+  watchConnection(signal);
   try {
     const info = await api("info", { signal });
     fill(find("#where"), `${info.project} · ${info.model}`);
     const page = id ? runPage : ({ rules: rulesPage, spending: spendingPage }[section] ?? runsPage);
-    await page(main, { signal, info, id: id && decodeURIComponent(id) });
-    main.focus({ preventScroll: true });
+    await page(main, { signal, info, id: id && decodeURIComponent(id), options: Object.fromEntries(new URLSearchParams(search)) });
+    if (!main.contains(document.activeElement)) main.focus({ preventScroll: true });
   } catch (error) {
-    if (!signal.aborted) fill(main, empty("This page can't be shown", error.message, h("a", { href: "#/" }, "Back to the runs")));
+    if (signal.aborted) return;
+    fill(main, empty("This page can't be shown", error.message, h("a", { href: "#/" }, "Back to the runs")));
+    if (error.lost) addEventListener("connected", ({ detail }) => detail && route(), { signal });
+  }
+}
+
+async function watchConnection(signal) {
+  while ((await pause(2000), !signal.aborted)) {
+    if (!document.hidden) await api("info", { signal, patience: 8000 }).catch(() => {});
   }
 }
 
@@ -45,7 +53,8 @@ function signIn(problem) {
     localStorage.setItem("sprag-token", field.value);
     route();
   };
-  const hint = h("p", "Enter the token that ", h("code", "sprag serve"), " printed, or the value of SPRAG_TOKEN.");
+  const hint = h("p", "Open the address that the server printed when it started, or enter its token.");
+  find("#offline").hidden = true;
   fill(main, h("form.card", { onsubmit }, h("h1", "Sign in"), hint, problem && h("p.bad", problem), h(".row", field, h("button.primary", "Sign in"))));
   field.focus();
 }
@@ -60,7 +69,7 @@ const keys = {
   j: () => move(1),
   k: () => move(-1),
   l: () => document.activeElement.closest(".step")?.querySelector("[data-learn]")?.click(),
-  n: () => find("[data-write]")?.focus(),
+  n: () => [...main.querySelectorAll("[data-write]")].find((field) => field.checkVisibility())?.focus(),
   "/": () => find("[type=search]")?.focus(),
   "?": () => find("#keys").showModal(),
   ...Object.fromEntries(links.map((link, index) => [index + 1, () => link.click()])),
@@ -83,6 +92,7 @@ find("#theme").addEventListener("click", () => {
   localStorage.setItem("sprag-theme", (root.dataset.theme = dark ? "light" : "dark"));
 });
 find("#help").addEventListener("click", keys["?"]);
-addEventListener("signed-out", () => signIn("That token was not accepted."));
+addEventListener("connected", ({ detail }) => (find("#offline").hidden = detail));
+addEventListener("signed-out", () => signIn("That token was not accepted. The server may have restarted with a new one."));
 addEventListener("hashchange", route);
 route();

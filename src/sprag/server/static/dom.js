@@ -14,35 +14,46 @@ export function h(selector, ...children) {
 }
 
 export function fill(element, ...children) {
-  element.replaceChildren(...children.flat(2).filter((child) => child || child === 0));
+  const fragment = document.createDocumentFragment();
+  for (const child of children.flat(3)) if (child || child === 0) fragment.append(child);
+  element.replaceChildren(fragment);
   return element;
 }
 
-// Code and bold are all the Markdown there is: links and images stay as they were typed.
-export function prose(text) {
-  const inline = (part) =>
-    part.split(/(`[^`\n]+`|\*\*[^*\n]+\*\*)/).map((piece, index) =>
-      index % 2 === 0 ? piece : piece[0] === "`" ? h("code", piece.slice(1, -1)) : h("b", piece.slice(2, -2)));
-  const parts = text.trim().split(/\n?```[\w-]*\n([^]*?)\n?```\n?/);
-  return h(".said", parts.map((part, index) => (index % 2 ? h("pre", part) : inline(part))));
+// Like `fill`, but if that takes the focus away, it goes to what is there now in its place, or else to `otherwise`.
+export function refill(element, otherwise, ...children) {
+  const focused = element.contains(document.activeElement) && document.activeElement;
+  fill(element, ...children);
+  if (!focused || focused.isConnected) return focused && focused.focus({ preventScroll: true });
+  const name = (control) => control.dataset.item ?? control.textContent;
+  const same = [...element.querySelectorAll("a, button")].find((control) => name(control) === name(focused));
+  (same ?? otherwise).focus({ preventScroll: true });
 }
+
+const MARKDOWN = /^(p|h[1-6]|ul|ol|li|blockquote|table|thead|tbody|tr|th|td|pre|code|em|strong|s|br|hr)$/;
+
+// An answer, from the tree of elements that the server makes of its Markdown.
+export function prose(text, markdown) {
+  const build = (node) => {
+    if (typeof node === "string") return node;
+    const [name, ...children] = node, tag = MARKDOWN.test(name) ? name.replace(/h(\d)/, (_, level) => `h${Math.min(6, +level + 2)}`) : "span";
+    const element = h(tag, tag === "ol" ? { start: children.shift() } : {}, children.map(build));
+    return tag === "table" ? h(".scrolls", element) : element;
+  };
+  return markdown ? h(".prose", markdown.map(build)) : h(".said", text.trim());
+}
+
+export const withCode = (text) => text.split(/`([^`\n]+)`/).map((part, index) => (index % 2 ? h("code", part) : part.replaceAll("**", "")));
+
+// For text that a person decides on: characters that are unseen, or that reorder a line, are spelled out.
+export const spelledOut = (text) =>
+  text.replace(/[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069]|\r(?!\n|$)/g, (char) => `⟨U+${char.charCodeAt(0).toString(16).toUpperCase().padStart(4, "0")}⟩`);
 
 // A disclosure whose content is made when it is first opened.
 export function folded(selector, summary, content, open = false) {
   const element = h(`details${selector}`, { open }, h("summary", summary));
-  element.addEventListener("toggle", async () => element.append(...[await content()].flat()), { once: true });
+  element.addEventListener("toggle", async () => element.append(...[await content()].flat(2)), { once: true });
   return element;
-}
-
-export function composer(label, button, send) {
-  const field = h("textarea", { "aria-label": label, placeholder: label, required: true, rows: 1, "data-write": true });
-  const form = h("form.compose", field, h("button.primary", button));
-  field.addEventListener("keydown", (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit());
-  form.addEventListener("submit", guarded(async () => {
-    await send(field.value);
-    field.value = "";
-  }));
-  return form;
 }
 
 // A handler that can't be started twice at once, and whose failure is shown.
@@ -76,6 +87,8 @@ export const empty = (title, ...lines) => h(".card.empty", h("h2", title), lines
 export const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
 export const tokens = (usage) => counted(usage.input_tokens + usage.output_tokens, "token");
 export const dollars = (cost) => (cost === null ? "cost unknown" : `$${cost.toFixed(cost >= 0.1 ? 2 : 4)}`);
+export const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+export const runAddress = (id, step) => `#/runs/${encodeURIComponent(id)}${step ? `?step=${step}` : ""}`;
 
 export function ago(time) {
   const minutes = Math.round((Date.now() - new Date(time)) / 60000);
@@ -87,8 +100,8 @@ export function ago(time) {
 export const lastDays = (count) =>
   Array.from({ length: count }, (_, index) => new Date(Date.now() - (count - 1 - index) * 864e5).toISOString().slice(0, 10));
 
-// One stack of values for each day.
-export function bars(selector, label, days, valuesOf, format) {
+// One stack of values for each day. With `addressOf`, each stack is a link.
+export function bars(selector, label, days, valuesOf, format, addressOf) {
   const total = (day) => valuesOf(day).reduce((sum, value) => sum + value, 0);
   const highest = Math.max(...days.map(total));
   const piece = (value, series) => {
@@ -96,6 +109,7 @@ export function bars(selector, label, days, valuesOf, format) {
     if (element) element.style.height = `${(100 * value) / highest}%`;
     return element;
   };
-  const stacks = days.map((day) => h("", { title: `${day}: ${format(total(day))}` }, valuesOf(day).map(piece)));
-  return h(`.bars${selector}`, { role: "img", "aria-label": label }, stacks);
+  const stacks = days.map((day) =>
+    h("a", { title: `${day}: ${format(total(day))}`, href: total(day) > 0 && addressOf?.(day) }, valuesOf(day).map(piece)));
+  return h(`.bars${selector}`, { role: "group", "aria-label": label }, stacks);
 }

@@ -20,10 +20,11 @@ const FIELDS = {
   action: "“ask” to let a person decide",
 };
 
-function proof({ line, rule_file, case: cut, backtest }) {
+function proof({ line, rule_file, case: cut, backtest, warning }) {
   const hits = backtest?.hits.slice(-5).map((hit) => `${hit.run} step ${hit.step}: ${hit.evidence}`);
   return [
     backtest ? h("p.good", "✓ The guard fires on the incident, and on no allowed example.") : h("p.warn", "This rule has no guard: the agent is told, but nothing stops it."),
+    warning && h("p.bad", { role: "alert" }, `⚠ ${warning}`),
     h("p", "AGENTS.md gets:"), h("pre", line),
     h("p", "The rule's file:"), h("pre", rule_file),
     h("p", `The case holds ${[...cut.files, ...cut.paths].join(", ")}. ${cut.lacks.join(" ")}`),
@@ -32,13 +33,13 @@ function proof({ line, rule_file, case: cut, backtest }) {
 }
 
 export function learnFrom(id, step) {
-  let proved = null, examples = {};
-  const complaint = h("textarea", { name: "complaint", autofocus: true, maxlength: 2000 });
-  const inputs = Object.keys(FIELDS).map((name) => h("input", { name, spellcheck: "false" }));
+  let proved = null, examples = {}, isByHand = false, isDrafted = false;
+  const complaint = h("textarea", { name: "complaint", autofocus: true, maxlength: 2000, oninput: () => (isByHand &&= !isDrafted) });
+  const inputs = Object.keys(FIELDS).map((name) => h("input", { name, spellcheck: "false", oninput: () => (isByHand = true) }));
   const manual = h("details", h("summary", "Write or edit the rule yourself"), inputs.map((input) => h("label", FIELDS[input.name], input)));
   const outcome = h("", { "aria-live": "polite" });
   const complain = (text) => fill(outcome, h("p.bad.said", text));
-  const send = (body) => api(`${runPath(id)}/lessons`, { body });
+  const send = (body) => api(`${runPath(id)}/lessons`, { body, patience: 600_000 });
 
   const save = h("button.primary", { type: "button", disabled: true, onclick: guarded(async () => {
     await send({ ...proved, save: true });
@@ -49,13 +50,16 @@ export function learnFrom(id, step) {
   const onsubmit = guarded(async () => {
     save.disabled = true;
     fill(outcome, h("p.quiet", "Reading the run and proving the guard…"));
-    const answer = await send({ ...examples, ...Object.fromEntries(new FormData(form)), step });
+    // The fields count only if the user has written in them since last saying what went wrong. Otherwise this is a new draft.
+    const given = isByHand ? { ...examples, ...Object.fromEntries(new FormData(form)) } : { complaint: complaint.value };
+    const answer = await send({ ...given, step });
+    isDrafted ||= !(given.id && given.rule);
     proved = answer.proposal;
     examples = { allow: proved.allow, block: proved.block };
     inputs.forEach((input) => (input.value = proved[input.name] ?? ""));
     fill(outcome, proof(answer));
     save.disabled = false;
-    save.focus();
+    (answer.warning ? complaint : save).focus();
   }, complain);
 
   const cancel = h("button", { type: "button", onclick: () => dialog.close() }, "Cancel");

@@ -1,75 +1,91 @@
-// One run: its heading, its live trace, and the controls.
+// One run: a bar that stays in sight, its live trace, and below that what it needs from a person.
 
 import { api, follow, runPath } from "./api.js";
-import { badge, composer, counted, dollars, fill, guarded, h, toast, tokens } from "./dom.js";
+import { reviewChanges } from "./changes.js";
+import { composer } from "./composer.js";
+import { badge, counted, dollars, fill, guarded, h, refill, tokens } from "./dom.js";
 import { learnFrom } from "./learn.js";
-import { diffView, Trace } from "./trace.js";
+import { limitCard, questionCard } from "./questions.js";
+import { Trace } from "./trace.js";
 
 const AT_WORK = ["queued", "running"];
+const isOpen = (run) => [...AT_WORK, "waiting"].includes(run.status);
 
-export async function runPage(main, { signal, info, id }) {
+export async function runPage(main, { signal, info, id, options }) {
   const path = runPath(id);
-  let run = await api(path, { signal }), drawn = "", stale = false;
-  const facts = h(".row"), question = h(""), changes = h("");
-  const offline = h("span.warn", { hidden: true, role: "status" }, "Reconnecting…");
-  const trace = new Trace(id, signal, info.can_learn && ((step) => learnFrom(id, step)));
+  let run = await api(path, { signal }), drawn = "", asking, stale = false, version = 0, review;
+  const isOurs = !run.parent && !run.is_a_trial;
+  const trace = new Trace(id, signal, { learn: info.can_learn && isOurs && ((step) => learnFrom(id, step)), wanted: Number(options.step) });
 
-  const order = async (verb, body = {}) => {
-    await api(`${path}/${verb}`, { body });
-    refresh();
-  };
-  const button = (selector, label, action) => h(`button${selector}`, { type: "button", onclick: guarded(action) }, label);
-  const message = composer("Message", "Send", async (text) => {
-    await order("messages", { text });
-    if (AT_WORK.includes(run.status)) toast("Sent. The agent reads it before its next step.");
+  async function order(verb, body = {}, key = null) {
+    try {
+      await api(`${path}/${verb}`, { body, key });
+    } finally {
+      refresh();
+    }
+  }
+  const message = composer(id, "Message", "Send", async (text, key) => {
+    await order("messages", { text, only_steer: true }, key);
+    end.follow();
   });
+  function showChanges() {
+    review = reviewChanges(id, refresh);
+    review.update(run, version);
+  }
+  signal.addEventListener("abort", () => review?.close());
 
-  async function showChanges() {
-    const files = await api(`${path}/diff`);
-    const body = files.length ? files.map((file) => [h("h2", file.path), diffView(file.diff)]) : h("p.quiet", "No file has changed.");
-    fill(changes, h(".card", body));
+  const status = h("span", { role: "status" }), cost = h("b"), controls = h(".row"), facts = h("p.quiet"), question = h(""), unread = h("");
+  const bar = h(".bar", { tabindex: -1 }, status, cost, controls), found = h("span.quiet", { role: "status" });
+  const search = h("input.grow", { type: "search", placeholder: "Find a step", "aria-label": "Find a step", oninput: () => {
+    end.leave();
+    filter();
+  } });
+  function filter() {
+    const count = trace.filter(search.value);
+    fill(found, search.value.trim() && `${counted(count, "step")} found`);
   }
 
-  async function apply() {
-    const { applied, left } = await api(`${path}/apply`, { body: {} });
-    toast(`Applied ${counted(applied.length, "file")} to the project.${left.length ? ` Not carried over: ${left.join(", ")}.` : ""}`);
-    refresh();
-  }
-
-  function asking(asked) {
-    if (asked.kind === "question") return h(".card.question", h("h2", "The agent asks"), h(".said", asked.text));
-    const answer = (approve, scope) => () => order("approvals", { approve, scope, question: asked.seq });
-    const lasts = asked.permits.some((permit) => /^(host|read):/.test(permit));
-    const shown = Object.entries(asked.input).map(([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
-    return h(".card.question", { role: "alert" }, h("h2", `${asked.tool} needs your approval`), h("p.quiet", `Because ${asked.text}.`),
-      shown.length > 0 && h("pre", shown.join("\n")), h(".row", button(".primary", lasts ? "Approve for this run" : "Approve", answer(true)),
-        lasts && button("", "Once", answer(true, "once")), asked.permits.length > 0 && button("", "Always", answer(true, "always")), button("", "Deny", answer(false))));
-  }
-
-  const numbers = h("span.quiet.grow");
-  function draw() {
-    fill(numbers, [run.model, counted(run.steps, "step"), tokens(run.usage), dollars(run.cost), run.id].filter(Boolean).join(" · "));
-    // Controls are redrawn only when they differ, so that they keep the focus while a run streams.
-    const state = JSON.stringify([run.status, run.unchecked, run.can_apply, run.planning, run.question?.seq]);
-    if (state === drawn) return;
-    drawn = state;
-    const open = [...AT_WORK, "waiting"].includes(run.status);
+  function drawControls() {
+    const button = (selector, label, action) => h(`button${selector}`, { onclick: guarded(action) }, label);
+    const canResume = ["failed", "cancelled", "stopped"].includes(run.status) && !run.limit;
     document.title = `${run.status} · ${run.task.slice(0, 60)}`;
-    fill(facts, badge(run.status), run.unchecked && badge(run.status, true), numbers, offline, button("", "Changes", () => (changes.firstChild ? fill(changes) : showChanges())),
-      run.can_apply && button(run.status === "completed" ? ".primary" : "", "Apply to project", apply),
-      run.planning && run.status === "completed" && button(".primary", "Carry out the plan", () => order("approvals", { approve: true })),
-      !run.parent && open && button("", "Cancel", () => order("cancel")),
-      !run.parent && ["failed", "cancelled"].includes(run.status) && button("", "Resume", () => order("resume")));
-    fill(question, run.question && asking(run.question));
-    const hints = { approval: "Or deny it, and say what to do instead", question: "Your answer" };
-    message.firstChild.placeholder = hints[run.question?.kind] ?? (open ? "Steer the agent" : "Continue with a message");
-    message.hidden = Boolean(run.parent) || (run.model.startsWith("workflow:") && !run.question);
+    fill(status, badge(run.status, run.unchecked));
+    refill(controls, bar,
+      !run.is_a_trial && button(run.can_apply && run.status === "completed" ? ".primary" : "", run.can_apply ? "Review and apply" : "Changes", showChanges),
+      isOurs && run.planning && run.status === "completed" && button(".primary", "Carry out the plan", () => order("approvals", { approve: true, question: 0 })),
+      isOurs && isOpen(run) && button("", "Cancel", () => order("cancel")),
+      isOurs && canResume && button("", "Resume", () => order("resume")));
+  }
+
+  function drawQuestion() {
+    const unsent = question.firstChild?.unsent?.(), hadFocus = question.contains(document.activeElement);
+    if (unsent) message.write([message.field.value, unsent].filter(Boolean).join("\n"));
+    fill(question, isOurs && (run.question ? questionCard(run.question, order, message) : run.limit && limitCard(run.limit, order)));
+    if (hadFocus || (question.firstChild && document.activeElement === bar)) (question.firstChild ?? bar).focus({ preventScroll: true });
+  }
+
+  // Controls are redrawn only when they differ, so that they keep the focus while a run streams.
+  function draw() {
+    fill(cost, dollars(run.cost));
+    fill(facts, [run.model, counted(run.steps, "step"), tokens(run.usage), run.id].filter(Boolean).join(" · "));
+    fill(unread, run.unread.map((text) => h("p.quiet.unread", `${run.question ? "The agent reads this once you have answered" : "The agent reads this next"}: ${text}`)));
+    const state = JSON.stringify([run.status, run.unchecked, run.can_apply, run.planning]), asks = JSON.stringify([run.question?.seq, run.limit?.seq]);
+    if (state !== drawn) drawControls();
+    if (asks !== asking) drawQuestion();
+    [drawn, asking] = [state, asks];
+    const isInUse = message.field.value || document.activeElement === message.field;
+    message.field.placeholder = isOpen(run) ? "Steer the agent" : "Continue, with a fresh allowance";
+    message.hidden = !isOurs || run.model.startsWith("workflow:") || (run.question?.kind === "question" && !isInUse);
+    review?.update(run, version);
   }
 
   const fetchRun = guarded(async () => {
     while (stale) {
       stale = false;
-      run = await api(path, { signal });
+      run = await api(path, { signal }).catch((error) => {
+        stale = true;
+        throw error;
+      });
       draw();
     }
   }, () => {});
@@ -77,16 +93,37 @@ export async function runPage(main, { signal, info, id }) {
     stale = true;
     fetchRun();
   }
+  addEventListener("connected", ({ detail }) => detail && fetchRun(), { signal });
 
+  const latest = h("button.latest", { hidden: true, onclick: () => end.follow() }, "↓ Follow");
   draw();
-  fill(main, h("h1.title", run.task), facts, h(".trace", changes), trace.element, h(".dock", question, message));
+  fill(main, h("h1.title", run.task), facts, bar, h(".row.filters", search, found), trace.element, h(".dock", latest, unread, question, message));
   scrollTo(0, 0);
-  const watching = [...AT_WORK, "waiting"].includes(run.status);
+  const end = keepAtTheEnd(main, signal, (isFollowing) => (latest.hidden = isFollowing || !isOpen(run)));
+  if (isOpen(run) && !options.step) end.follow();
   follow(id, signal, (events) => {
-    const page = document.documentElement;
-    const atTheEnd = page.scrollHeight - page.clientHeight - scrollY < 200;
     events.forEach((event) => trace.add(event));
+    version = events.findLast((event) => ["files_changed", "applied"].includes(event.type))?.seq ?? version;
+    if (search.value) filter();
+    trace.showWanted();
     if (events.some((event) => event.seq)) refresh();
-    if (atTheEnd && (watching || AT_WORK.includes(run.status))) scrollTo(0, page.scrollHeight);
-  }, (connected) => (offline.hidden = connected));
+  });
+}
+
+// Keeps the end of the page in view as it grows, from `follow` until the reader scrolls up.
+function keepAtTheEnd(main, signal, onChange) {
+  const page = document.documentElement;
+  let isFollowing = false, before = 0;
+  const set = (value) => onChange((isFollowing = value));
+  const toTheEnd = () => isFollowing && scrollTo(0, page.scrollHeight);
+  const growth = new ResizeObserver(toTheEnd);
+  growth.observe(main);
+  signal.addEventListener("abort", () => growth.disconnect());
+  addEventListener("scroll", () => {
+    const isAtTheEnd = page.scrollHeight - page.clientHeight - scrollY < 40;
+    if (scrollY < before && !isAtTheEnd) set(false);
+    else if (scrollY > before && isAtTheEnd) set(true);
+    before = scrollY;
+  }, { signal });
+  return { follow: () => (set(true), toTheEnd()), leave: () => set(false) };
 }

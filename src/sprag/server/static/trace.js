@@ -1,21 +1,25 @@
 // A run's events as a list of steps. What is folded is built only when it is opened, which keeps long runs quick.
 
 import { api, follow, mediaAddress, runPath } from "./api.js";
-import { badge, counted, dollars, fill, folded, h, prose, tokens } from "./dom.js";
+import { diffView } from "./changes.js";
+import { asText, badge, counted, dollars, fill, folded, h, prose, runAddress, toast, tokens } from "./dom.js";
 
 const NEW_PREFIX = {
   compaction: () => "The earlier steps were compacted into a summary.",
   model: (event) => `The model is now ${event.model}.`,
   handoff: (event) => `The conversation is now with ${event.agent}.`,
 };
-const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+const PURPOSES = { summary: "summing up the earlier steps", verdict: "asking whether the task is done" };
+const MOMENTS = { before_tool: "before the call", after_tool: "after the call", after_edit: "after the edit", before_commit: "before the commit", before_stop: "before stopping" };
+// Notes that say something about the run. The others only instruct the model, or repeat what the trace shows.
+const NOTES = { circles: "The agent is going in circles, and was told so.", feedback: "That was no answer, so the agent was asked again." };
 const gist = ({ input }) => asText(input.command ?? input.path ?? input.task ?? input.question ?? JSON.stringify(input)).slice(0, 300);
 
-export function diffView(diff) {
-  const lines = diff.trimEnd().split("\n");
-  const body = lines.slice(Math.max(1, lines.findIndex((line) => line.startsWith("@@"))));
-  const kinds = { "+": ".added", "-": ".removed", "@": ".quiet" };
-  return h("pre.diff", body.map((line) => h(kinds[line[0]] ?? "", line)));
+function linkTo(event) {
+  if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  history.replaceState(null, "", event.target.hash);
+  toast("The page's address now leads to this step.");
 }
 
 export class Trace {
@@ -25,9 +29,47 @@ export class Trace {
   live = null;
   calls = new Map();
   children = new Map();
+  // The calls by their keys, which questions name.
+  keyed = new Map();
+  // Each step's element and the words that it can be found by, under its number.
+  found = new Map();
+  // Who took each step: a subagent, or this run.
+  takers = [];
 
-  constructor(id, signal, learn) {
-    Object.assign(this, { id, signal, learn });
+  // A subagent's steps are numbered in the `top` trace. `wanted` is a step to go to when it has come.
+  constructor(id, signal, { learn, wanted, top = this }) {
+    Object.assign(this, { id, signal, learn, wanted, top });
+  }
+
+  // Hides all but the steps that have every word, and counts those.
+  filter(text) {
+    const words = text.toLowerCase().split(/\s+/).filter(Boolean);
+    let count = 0;
+    this.element.classList.toggle("filtered", words.length > 0);
+    for (const { element, texts } of this.found.values()) {
+      const matches = words.every((word) => texts.some((text) => text.includes(word)));
+      element.classList.toggle("match", matches);
+      count += matches;
+    }
+    return count;
+  }
+
+  index(element, ...texts) {
+    const entry = this.top.found.get(Number(element?.closest(".step")?.dataset.item));
+    entry?.texts.push(...texts.map((text) => text.toLowerCase()));
+  }
+
+  showWanted() {
+    const { wanted, takers, found } = this.top, element = found.get(wanted)?.element;
+    for (const [child, status] of this.children) {
+      if (`${takers[wanted - 1]}~`.startsWith(`${child}~`)) status.closest("details").open = true;
+    }
+    if (!element) return;
+    this.top.wanted = null;
+    element.classList.add("wanted");
+    element.focus({ preventScroll: true });
+    // Steps that were out of sight get their real heights only now.
+    for (const delay of [0, 100, 400]) setTimeout(() => element.scrollIntoView({ block: "center" }), delay);
   }
 
   add(event) {
@@ -45,6 +87,7 @@ export class Trace {
   aside(kind, text, callId) {
     const home = this.calls.get(callId)?.holder ?? this.step ?? this.element;
     home.append(h(`.aside.${kind}`, text));
+    this.index(home, text);
   }
 
   fromPerson(label, text, attached = []) {
@@ -68,16 +111,24 @@ export class Trace {
     if (task.length > 200 || attached?.length) this.fromPerson("Task", task, attached);
   }
 
-  on_task_prefaced({ text }) {
-    this.element.append(folded("", [h("b", "Ahead of the task"), text.slice(0, 200)], () => h("pre", text)));
-  }
-
   on_run_resumed({ message, attached }) {
     if (message) this.fromPerson("You", message, attached);
   }
 
+  on_asked(asked) {
+    this.asked = asked;
+  }
+
+  // A subagent's question is answered beside the call that started the subagent.
   on_answered({ approved, text }) {
-    this.aside(approved ? "good" : "warn", `${approved ? "You approved." : text ? "You said:" : "You denied it."} ${text}`);
+    const { kind, place: call_key, tool } = this.asked, own = this.keyed.get(call_key);
+    const call = own ?? [...this.keyed].find(([key]) => call_key.startsWith(`${key}~`))?.[1], what = own ? "" : ` ${tool} ${gist(this.asked)}`;
+    const said = kind === "question" ? "You answered:" : `You ${approved ? "approved" : "denied"}${what}${text ? ":" : "."}`;
+    this.aside(approved || kind === "question" ? "good" : "warn", `${said} ${text}`.trim(), call);
+  }
+
+  on_limits_raised({ max_steps, max_cost }) {
+    this.outside(h(".aside.warn", `You raised the limit to ${[max_steps && counted(max_steps, "step"), max_cost && dollars(max_cost)].filter(Boolean).join(" and ")}.`));
   }
 
   on_text_delta({ text }) {
@@ -86,18 +137,24 @@ export class Trace {
   }
 
   on_model_called(event) {
-    const number = ++this.steps;
+    this.takers.push(event.child ?? this.id);
     if (event.child) return;
-    const facts = [`Step ${number}`, event.purpose !== "step" && event.purpose, tokens(event.usage), dollars(event.cost), `${event.seconds.toFixed(1)} s`];
-    const learn = this.learn && h("button.plain.quiet", { "data-learn": true, onclick: () => this.learn(number) }, "Learn from this step");
-    this.outside(h("section.card.step", { tabindex: -1, "data-item": true }, h(".row", h("span.quiet.grow", facts.filter(Boolean).join(" · ")), learn)));
+    const { top } = this, number = (this.steps = top === this ? this.takers.length : top.takers.indexOf(this.id, this.steps) + 1);
+    const facts = [PURPOSES[event.purpose], tokens(event.usage), dollars(event.cost), `${event.seconds.toFixed(1)} s`];
+    const learn = top.learn && h("button.plain.quiet", { "data-learn": true, onclick: () => top.learn(number) }, "Learn from this step");
+    const link = h("a", { href: runAddress(top.id, number), onclick: linkTo }, `Step ${number}`);
+    this.outside(h("section.card.step", { tabindex: -1, "data-item": number }, h(".row", h("span.quiet.grow", link, ["", ...facts.filter(Boolean)].join(" · ")), learn)));
     this.step = this.element.lastChild;
+    top.found.set(number, { element: this.step, texts: [] });
     if (event.error) this.aside("bad", event.error);
   }
 
-  on_replied({ reply }) {
-    if (reply.text.trim()) this.step.append(prose(reply.text));
-    for (const call of reply.calls) {
+  on_replied({ reply, markdown, seq }) {
+    if (!this.step) this.element.append((this.step = h("section.card")));
+    if (reply.text.trim()) this.step.append(prose(reply.text, markdown));
+    this.index(this.step, reply.text, ...reply.calls.flatMap((call) => [call.name, ...Object.values(call.input).map(asText)]));
+    for (const [index, call] of reply.calls.entries()) {
+      this.keyed.set(`${this.id}~${seq}.${index + 1}`, call.id);
       const entry = { call, output: h("pre", "No result yet.") };
       const input = () => Object.entries(entry.call.input).map(([name, value]) => `${name}: ${asText(value)}`).join("\n");
       entry.details = folded("", [h("b", call.name), h("span", gist(call))], () => [h("pre.input", input() || "No arguments."), entry.output]);
@@ -113,34 +170,39 @@ export class Trace {
   on_call_finished({ call_id, result }) {
     const entry = this.calls.get(call_id);
     if (!entry) return;
-    fill(entry.output, result.text);
+    const forTheModel = (result.added ?? []).filter((part) => part.model_only);
+    fill(entry.output, forTheModel.reduce((text, part) => text.replace(part.text, ""), result.text));
+    this.index(entry.holder, result.text, result.is_error ? "error failed" : "");
     entry.details.classList.toggle("error", result.is_error);
     entry.details.open ||= result.is_error;
     entry.holder.append(...this.media(result.added));
   }
 
-  on_files_changed({ changes, cause, seq }) {
+  on_files_changed({ changes, cause, seq, place }) {
     const files = changes.filter((change) => change.before?.blob || change.after?.blob).map((change) => change.path);
     if (!files.length) return;
     const verb = { guard: "Put back", rollback: "Put back", undo: "Undid", job: "A job changed" }[cause] ?? "Changed";
     const load = () => api(`${runPath(this.id)}/diff?event=${seq}`).then(
       (found) => found.flatMap((file) => [found.length > 1 ? h("pre.input", file.path) : [], diffView(file.diff)]).flat(),
       (error) => h("pre.bad", error.message));
+    this.index(this.step, ...files);
     const open = this.steps <= 20 && files.length <= 3 && verb === "Changed";
-    (this.step ?? this.element).append(folded("", [h("b", verb), h("span", files.slice(0, 20).join(", "))], load, open));
+    const home = this.calls.get(this.keyed.get(place))?.holder ?? this.step ?? this.element;
+    home.append(folded("", [h("b", verb), h("span", files.slice(0, 20).join(", "))], load, open));
   }
 
   on_hook_ran({ name, on, outcome, output, call_id }) {
-    if (outcome === "passed") this.aside("good", `✓ Hook ${name} (${on})`, call_id);
-    else this.aside("bad", `✗ Hook ${name} (${on}) ${outcome}${call_id ? "" : `\n${output}`}`, call_id);
+    const what = `Hook ${name} ${outcome} ${MOMENTS[on] ?? ""}`.trim();
+    if (outcome === "passed") this.aside("good", `✓ ${what}`, call_id);
+    else this.aside("bad", `✗ ${what}${call_id ? "" : `\n${output}`}`, call_id);
   }
 
   on_guard_fired({ rule, action, call_id }) {
     this.aside("bad", `✗ Guard ${rule}: ${action}`, call_id);
   }
 
-  on_retrying({ wait }) {
-    this.aside("warn", `Trying again in ${wait} s.`);
+  on_retrying({ wait, fallback }) {
+    this.aside("warn", fallback ? `Trying ${fallback}.` : `Trying again in ${wait} s.`);
   }
 
   on_notice({ text }) {
@@ -149,7 +211,9 @@ export class Trace {
 
   on_note_added({ note }) {
     if (note.source === "todo") return (this.step ?? this.element).append(h("pre.todo", note.text.replace(/.*\n/, "")));
-    (this.step ?? this.element).append(folded("", [h("b", `Note from ${note.source}`), note.text.slice(0, 200)], () => h("pre", note.text)));
+    if (note.source === "user") this.fromPerson("You", note.text);
+    else if (NOTES[note.source]) this.aside("warn", NOTES[note.source]);
+    else (this.step ?? this.element).append(folded(".told", "Sprag told the agent…", () => h("pre", note.text)));
   }
 
   on_prefix_started(event) {
@@ -162,18 +226,26 @@ export class Trace {
     if (this.children.has(child)) return this.on_child_ended({ child, status: "running" });
     const status = h("span", badge("running"));
     const details = h("details.child", h("summary", status, h("b", call_id ? "Subagent" : name), task));
-    // A browser allows few connections to one server, so a child is followed only while it is open.
+    // A child is followed only while it is open.
     let closing;
     details.addEventListener("toggle", () => {
       closing?.abort();
       details.querySelector(".trace")?.remove();
       if (!details.open) return;
       closing = new AbortController();
-      const signal = AbortSignal.any([this.signal, closing.signal]), trace = new Trace(child, signal, null);
+      const signal = AbortSignal.any([this.signal, closing.signal]), trace = new Trace(child, signal, { top: this.top });
       details.append(trace.element);
-      follow(child, signal, (events) => events.forEach((event) => trace.add(event)));
+      // A step's number is known only once the top trace has heard of it.
+      const waiting = [], isKnown = ({ type, child: below }) => type !== "model_called" || below || this.top.takers.includes(child, trace.steps);
+      const drain = () => {
+        while (waiting.length && isKnown(waiting[0])) trace.add(waiting.shift());
+        trace.showWanted();
+        if (waiting.length && !signal.aborted) setTimeout(drain, 200);
+      };
+      follow(child, signal, (events) => drain(events.forEach((event) => waiting.push(event))), { live: false });
     });
     this.children.set(child, status);
+    this.index(this.calls.get(call_id)?.holder, task);
     (this.calls.get(call_id)?.holder ?? this.element).append(details);
   }
 
@@ -197,9 +269,9 @@ export class Trace {
     this.outside(h(".aside.good", `Applied ${counted(paths.length, "file")} to the project.`));
   }
 
-  on_run_ended({ status, reason, output, unchecked }) {
+  on_run_ended({ status, reason, output, unchecked, markdown }) {
     if (status === "waiting") return;
-    const answer = status === "completed" && !this.step && output != null && h(".card", h(".quiet", "Result"), prose(asText(output)));
+    const answer = status === "completed" && !this.step && output != null && h(".card", h(".quiet", "Result"), prose(asText(output), markdown));
     this.outside(h(`.aside.${status}`, status === "completed" ? (unchecked ? "Completed, unchecked: no stop check passed this work." : "Completed.") : `${status[0].toUpperCase()}${status.slice(1)}: ${reason}`));
     if (answer) this.element.append(answer);
   }
