@@ -14,9 +14,9 @@ _NUMBER = r"[A-Z]{0,3}-?\d(?:[\w.-]*\w)?"
 _SIGN = r"(?:section|sec\.|§+)[^\S\n]*"
 # Without a #, a heading must follow a blank line, where it can't be the end of a wrapped sentence.
 _HEADING = re.compile(
-    rf"^(?:#+[ \t]*(?:{_SIGN})?|(?:\A|(?<=\n\n))(?:{_SIGN}|(?=\d+(?:\.\d+[A-Z]?){{2,}}\.?[^\S\n]+(?-i:[A-Z]))))"
+    rf"^(?:#+[ \t*]*(?:{_SIGN})?|(?:\A|(?<=\n\n))\**(?:{_SIGN}|(?=\d+(?:\.\d+[A-Z]?){{2,}}\.?[^\S\n]+(?-i:[A-Z]))))"
     rf"(?P<number>{_NUMBER})(?P<title>.*)$"
-    r"|^(?:#+[ \t]*|\A|(?<=\n\n))(?:division|volume|book|schedule|appendix|annex)[^\S\n]+"
+    r"|^(?:#+[ \t]*|\A|(?<=\n\n))\**(?:division|volume|book|schedule|appendix|annex)[^\S\n]+"
     r"(?P<division>[A-Z]|\d+|[IVX]+)\b[^.\n]*$",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -45,7 +45,7 @@ def _sections(path: Path) -> Iterator[Section]:
         division = heading["division"] or division
         if heading["number"]:
             yield Section(
-                heading["number"].upper(), heading["title"].strip(".:-# \t\u2003\xa0"), body, division.upper()
+                heading["number"].upper(), heading["title"].strip(".:-#* \t\u2003\xa0"), body, division.upper()
             )
         elif body:
             yield Section(heading[0].strip("# ").upper(), "", body, path.stem.upper())

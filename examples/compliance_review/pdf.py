@@ -136,7 +136,8 @@ def _placed(letters: Iterator[_Letter]) -> Iterator[tuple[str, bool, int]]:
         if on_the_line and previous:
             rise = (letter.up - on_the_line.up) / (on_the_line.size or 1)
             is_close = 0 <= letter.along - previous.along < 1.2 * on_the_line.size
-            if is_close and 0.08 < abs(rise) < 0.75 and (letter.size < 0.9 * on_the_line.size or not gap):
+            is_small = letter.size < 0.9 * on_the_line.size
+            if is_close and 0.08 < abs(rise) < 0.75 and (is_small or (letter.char.isdigit() and not gap)):
                 shift = 1 if rise > 0 else -1
             if not shift and abs(rise) >= 0.75:
                 yield "\n", False, 0

@@ -111,7 +111,7 @@ def test_sections_are_found_as_codes_cite_them_and_repeated_numbers_are_told_apa
     contents = "Section 2.1. Stairs\n\nSection 2.2. Doors\n\n"
     divisions = "DIVISION A\n\nSection 2.1. Aims\n\nBe safe.\n\nDIVISION B\n\nSection 2.1. Stairs\n\nHave a rail.\n\n"
     (tmp_path / "code.txt").write_text(
-        f"{contents}{divisions}Section 2.2. Doors\n\nOpen out.\n\n2.2.1.1. Width\n\nWide."
+        f"{contents}{divisions}Section 2.2. Doors\n\nOpen out.\n\n**2.2.1.1. Width**\n\nWide."
     )
     (tmp_path / "cfr.md").write_text("# 9 Animals\n\nAll.\n\n##### § 77.12 Ramps. #####\n\n(a) Gentle.\n")
     library = Library(tmp_path)

@@ -114,7 +114,7 @@ function card({ id, severity, quotation, section, recommendation, place, picture
   const show = Object.assign(make("button", `Show in the report${place && `: ${place}`}`), { onclick: () => {
     const marks = [...$("text").querySelectorAll("mark")].filter((mark) => mark.classList.toggle("chosen", mark.findings.includes(id)));
     const target = picture ? Object.assign($("text").querySelector(`[data-picture="${picture}"]`), { open: true }) : marks[0];
-    target.scrollIntoView({ block: "center" });
+    target.scrollIntoView({ block: "nearest" });
   } });
   element.append(make("b", `${severity} risk`), make("q", quotation), show, make("p", recommendation), details);
   return element;
