@@ -120,7 +120,7 @@ def test_a_cancel_ends_a_command_or_an_open_approval_and_the_session_goes_on(ser
             assert await it.say("Leave it.") == "end_turn"
 
     asyncio.run(work())
-    assert not (workspace / "AGENTS.md").exists()
+    assert ((workspace / "AGENTS.md").exists(), "did not allow" in server.last) == (False, False)
 
 
 def test_images_links_unsaved_text_and_the_editors_mcp_servers_reach_the_model(server, workspace):
@@ -152,6 +152,8 @@ def test_no_ending_but_an_answer_or_a_question_looks_like_one(server, workspace)
     server.script(use("ask_user", question="Which?"), use("write_file", path="a", content=""), use("todo", items=[]))
     server.script(Turn(stop="refusal"), Raw(402, {"error": {"message": "No credit."}}))
 
+    note = schema.EmbeddedResourceContentBlock(resource=schema.TextResourceContents(uri="zed:///n", text="A note."))
+
     async def work():
         async with editor(options=["--max-steps", "3"]) as it:
             with pytest.raises(acp.RequestError, match="not a folder"):
@@ -159,9 +161,12 @@ def test_no_ending_but_an_answer_or_a_question_looks_like_one(server, workspace)
             await it.start()
             await it.agent.set_session_mode(session_id=it.id, mode_id="plan")
             assert (await it.say("Go."), it.text.strip()) == ("end_turn", "Which?")
-            assert [await it.say("That."), await it.say("On.")] == ["max_turn_requests", "refusal"]
+            assert [await it.say("That.", note), await it.say("On.")] == ["max_turn_requests", "refusal"]
             with pytest.raises(acp.RequestError, match="No credit"):
                 await it.say("On.")
 
     asyncio.run(work())
-    assert ("The user says: That." in server.last, (workspace / "a").exists()) == (True, False)
+    assert ("The user says: That." in server.last and "A note." in server.last, (workspace / "a").exists()) == (
+        True,
+        False,
+    )

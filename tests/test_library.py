@@ -4,11 +4,28 @@ import asyncio
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator, BaseModel, Field
 from support import ROOT
 
-from sprag import Agent, Flow, Hook, Note, Reply, Results, Run, RunCancelled, RunWaiting, UsageError, events, workflow
+from sprag import (
+    Agent,
+    Flow,
+    Hook,
+    ModelError,
+    Note,
+    Reply,
+    Results,
+    Run,
+    RunCancelled,
+    RunStopped,
+    RunWaiting,
+    UsageError,
+    events,
+    workflow,
+)
 from sprag.testing import ScriptedModel, call
 
 
@@ -178,3 +195,44 @@ def test_mypy_accepts_the_support_chat_and_knows_the_type_of_each_output(tmp_pat
     command = [sys.executable, "-m", "mypy", "--strict", "--cache-dir", ROOT / ".mypy_cache", tmp_path / "chat.py"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stdout
+
+
+def test_a_stored_answer_is_the_same_answer_also_after_a_handoff():
+    class Price(BaseModel):
+        cents: Annotated[int, AfterValidator(lambda dollars: dollars * 100), Field(serialization_alias="c")]
+
+    model = ScriptedModel(call("transfer_to_sales"), '{"cents": 3}')
+    agent = Agent(model, output_type=Price, handoffs=[Agent(model, name="sales")])
+    assert [agent.run_sync("Go.", id="a").output.cents for _ in range(2)] == [300, 300]
+
+
+def test_fallbacks_that_share_a_name_are_each_tried():
+    first, second, third = (ScriptedModel(step) for step in (ModelError("", "quota"), ModelError("", "auth"), "Third."))
+    assert Agent(first, fallback=[second, third]).run_sync("Go.").output == "Third."
+
+
+def test_a_message_that_never_fitted_does_not_block_the_next():
+    chat = Agent(ScriptedModel("Yes.", context_window=8000)).session()
+    with pytest.raises(RunStopped, match="doesn't fit"):
+        chat.ask_sync("word " * 10_000)
+    assert chat.ask_sync("A short one.").output == "Yes."
+
+
+def test_a_turn_ends_when_another_handle_cancels_it_or_its_stream_is_left():
+    async def hang():
+        """Hang."""
+        await asyncio.Event().wait()
+
+    async def talk():
+        agent = Agent(ScriptedModel(call("hang"), call("hang"), "Yes."), tools=[hang])
+        chat = agent.session()
+        with pytest.raises(RunCancelled):
+            async for event in chat.stream("One."):
+                if isinstance(event, events.CallStarted):
+                    await agent.session(chat.id).cancel()
+        async for event in chat.stream("Two."):
+            if isinstance(event, events.CallStarted):
+                break
+        assert (await chat.ask("Three.")).output == "Yes."
+
+    asyncio.run(talk())

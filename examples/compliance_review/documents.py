@@ -11,7 +11,7 @@ from .report import Picture, Report
 
 MAX_UPLOAD = 25_000_000
 MAX_TEXT = 1_000_000
-MAX_PICTURES = 300
+MAX_PICTURES = 1000
 
 
 def extract(name: str, data: bytes) -> Report:

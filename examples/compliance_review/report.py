@@ -9,11 +9,15 @@ _LOWERED = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 
 @dataclass(frozen=True)
 class Picture:
-    """`source` is a PDF's page, counted from 0, or a file in a DOCX. A decoration, such as a logo, may go unseen."""
+    """`source` is a PDF's page, counted from 0, or a file in a DOCX. `position` is its place in the text.
+
+    Every picture is sent to the model. If that can't see, the review is partial, unless the picture `is_optional`.
+    """
 
     name: str
     source: int | str
-    is_decoration: bool = False
+    position: int
+    is_optional: bool = False
 
 
 @dataclass(frozen=True)

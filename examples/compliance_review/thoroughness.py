@@ -1,8 +1,9 @@
-"""What the model has really been shown, and what a review that has ended still lacks."""
+"""A report in parts, what the model has really been shown of them, and what a review that has ended still lacks."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from difflib import SequenceMatcher
+from difflib import SequenceMatcher, get_close_matches
 
 from sprag import Call, Layer, Results, Run, ToolResult, events
 
@@ -10,13 +11,27 @@ from .report import Report
 from .store import Store
 
 PART = 4000
+RECORDED = "Recorded."
 _OVERLAP = 300
-_ALIKE, _THE_SAME = 0.6, 0.95
+_MOST_PICTURES = 4
+_ALIKE, _THE_SAME = 0.5, 0.95
 
 
-def parts(text: str) -> list[str]:
-    """They overlap, so that no sentence is only ever seen cut in two."""
-    return [text[start : start + PART + _OVERLAP] for start in range(0, max(1, len(text) - _OVERLAP), PART)]
+@dataclass(frozen=True)
+class Part:
+    text: str
+    pictures: list[int]
+
+
+def parts(report: Report) -> list[Part]:
+    """Their texts overlap, so that no sentence is only ever seen cut in two. Each has the pictures that go with it."""
+    found, starts = [], range(0, max(1, len(report.text) - _OVERLAP), PART)
+    for start in starts:
+        numbered = enumerate(report.pictures, 1)
+        own = [number for number, it in numbered if min(it.position // PART * PART, starts[-1]) == start]
+        found.append(Part(report.text[start : start + PART + _OVERLAP], own[:_MOST_PICTURES]))
+        found += [Part("", own[at : at + _MOST_PICTURES]) for at in range(_MOST_PICTURES, len(own), _MOST_PICTURES)]
+    return found
 
 
 @dataclass(frozen=True)
@@ -29,14 +44,18 @@ class Shown(Layer):
     async def wrap_model(self, run, request, next):
         reply = await next(run, request)
         latest = [message for message in request.messages if isinstance(message, Results)][-1:]
-        for call, result in (answer for message in latest for answer in message.answers if not answer[1].is_error):
-            if call.name == "read_report":
-                part = int(call.input.get("part") or 1)
-                if run.mask(parts(self.report_of(run).text)[part - 1]) in result.text:
-                    self.store.mark_read(run.id, part)
-            elif call.name == "look_at_picture" and result.media:
-                self.store.mark_seen(run.id, int(call.input["number"]))
+        for call, result in (answer for message in latest for answer in message.answers):
+            if call.name == "read_report" and not result.is_error:
+                self._note(run, int(call.input.get("part") or 1), result)
         return reply
+
+    def _note(self, run: Run, number: int, result: ToolResult) -> None:
+        part = parts(self.report_of(run))[number - 1]
+        if run.mask(part.text) in result.text:
+            self.store.mark_read(run.id, number)
+        for picture in part.pictures:
+            if any(media.text.startswith(f"[No. {picture},") for media in result.media):
+                self.store.mark_seen(run.id, picture)
 
 
 def calls_of(run: Run, name: str) -> list[tuple[Call, ToolResult]]:
@@ -45,37 +64,47 @@ def calls_of(run: Run, name: str) -> list[tuple[Call, ToolResult]]:
     return [(call, results[call.id]) for call in calls if call.name == name and call.id in results]
 
 
-def pictures_named(run: Run, tool: str) -> set[str]:
-    return {str(call.input.get("number")) for call, _ in calls_of(run, tool)}
-
-
-def refused_findings(run: Run) -> list[Call]:
-    """The findings that were refused and not given again. One that is accepted mends the refusal most like it."""
+def refused_findings(run: Run, report: Report) -> list[Call]:
+    """The findings that were refused and not given again. A new one mends at most one refusal."""
     refused: list[Call] = []
     for call, result in calls_of(run, "record_finding"):
+        quotation = _quotation(call)
         if result.is_error:
-            refused = [*(other for other in refused if _likeness(call, other) < 1 + _THE_SAME), call]
-        elif refused and _likeness(call, nearest := max(refused, key=lambda other: _likeness(call, other))) >= _ALIKE:
-            refused.remove(nearest)
+            refused = [*(it for it in refused if _likeness(quotation, _quotation(it)) < _THE_SAME), call]
+        elif result.text == RECORDED and (mended := [it for it in refused if _mends(call, it, report)]):
+            refused.remove(max(mended, key=lambda it: _likeness(quotation, _quotation(it))))
     return refused
 
 
-def _likeness(one: Call, other: Call) -> float:
-    """From 0 to 1 for their quotations, and 1 more if their sections are the same."""
-    quotations = (str(call.input.get("quotation"))[:500].lower() for call in (one, other))
-    return SequenceMatcher(None, *quotations).ratio() + (one.input.get("section") == other.input.get("section"))
+def _mends(accepted: Call, refused: Call, report: Report) -> bool:
+    """Whether both are about the same words: no other sentence of the report is more like the refused ones."""
+    right, wrong = _quotation(accepted), _quotation(refused)
+    if right in wrong or wrong in right:
+        return True
+    sentences = re.split(r"(?<=[.;:]) ", " ".join(report.text.lower().split()))
+    nearest = next(iter(get_close_matches(wrong, sentences, 1, 0.3)), "")
+    return right in nearest or _likeness(wrong, right) >= max(_ALIKE, _likeness(wrong, nearest))
+
+
+def _quotation(call: Call) -> str:
+    return " ".join(str(call.input.get("quotation")).lower().split())[:500]
+
+
+def _likeness(one: str, other: str) -> float:
+    return SequenceMatcher(None, one, other).ratio()
 
 
 def gaps(run: Run, report: Report, store: Store) -> str:
     """Why the review can't be taken as whole, if it can't."""
-    seen, unreadable = store.pictures_seen(run.id), pictures_named(run, "declare_unreadable")
+    seen = store.pictures_seen(run.id)
+    unreadable = {str(call.input.get("number")) for call, _ in calls_of(run, "declare_unreadable")}
     unseen = [
         picture.name
         for number, picture in enumerate(report.pictures, 1)
-        if not picture.is_decoration and (number not in seen or str(number) in unreadable)
+        if (str(number) in unreadable if number in seen else not picture.is_optional)
     ]
     found = [f"The model could not see {', '.join(unseen)}."] if unseen else []
-    for call in refused_findings(run):
+    for call in refused_findings(run, report):
         quotation, section = str(call.input.get("quotation"))[:200], str(call.input.get("section"))[:50]
         found.append(f"A finding was refused and never mended, so check it yourself: “{quotation}”, section {section}.")
     return "\n".join(found)

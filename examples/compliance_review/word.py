@@ -6,89 +6,40 @@ import re
 import subprocess
 import zipfile
 from dataclasses import replace
+from itertools import count
 from typing import Any
-
-from lxml import etree
 
 from sprag import UsageError
 
 from .report import Picture, Report, lowered, raised, struck_out
+from .word_xml import Document
 
 _MAX_UNPACKED = 200_000_000
 _LONGEST_COVER_TEXT = 600
-_LARGEST_LOGO = 6  # square inches
-_W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
-_FALLBACK = "{http://schemas.openxmlformats.org/markup-compatibility/2006}Fallback"
-_BODY = "word/document.xml"
-_NOT_SHOWN = re.compile(r"^word/(charts|diagrams|embeddings)/|\.(emf|wmf)$|/afchunk", re.IGNORECASE)
-_SIMPLE_FRACTION = re.compile(r"(?<![\d.])\\frac\{([\d.]+)\}\{([\d.]+)\}(?![\d^])")
+_LARGEST_LOGO = 3  # inches
+_SIMPLE_FRACTION = re.compile(r"(^|= *)\\frac\{([\d.]+)\}\{([\d.]+)\}$")
 
 
 def read(data: bytes) -> Report:
     package = zipfile.ZipFile(io.BytesIO(data))
     if sum(part.file_size for part in package.infolist()) > _MAX_UNPACKED:
         raise UsageError(f"This document unpacks to over {_MAX_UNPACKED:,} bytes.")
-    body = _as_it_looks(package)
-    writer = _Writer()
-    text = "\n".join(filter(None, [writer.blocks(_converted(package, body)), *writer.notes]))
-    problems = []
-    if any(map(_NOT_SHOWN.search, package.namelist())):
-        problems.append("It has charts, diagrams or embedded objects, which can't be read. Upload it as a PDF.")
-    if lost := _lost(body, text):
-        problems.append(f"Some of its text could not be read, such as “{lost[:80]}”. Upload it as a PDF.")
-    return Report(text, pictures=writer.pictures, warning=" ".join(problems))
+    document, writer = Document(package), _Writer()
+    text = "\n".join(filter(None, [writer.blocks(_converted(document)), *writer.notes]))
+    pictures = [replace(picture, position=max(0, text.find(f"[{picture.name}]"))) for picture in writer.pictures]
+    missed = document.missed(text, len(pictures))
+    return Report(text, pictures=pictures, warning=missed and f"This could not be read: {missed}. Upload it as a PDF.")
 
 
-def _as_it_looks(package: zipfile.ZipFile) -> Any:
-    """The body, without what pandoc would read though it is hidden, and with what it would pass over."""
-    root = etree.fromstring(package.read(_BODY))
-    body = root.find(f"{_W}body")
-    for name in sorted(filter(re.compile(r"word/(header|footer)\d*\.xml").fullmatch, package.namelist())):
-        margin = etree.fromstring(package.read(name))
-        for graphic in list(margin.iter(f"{_W}drawing", f"{_W}pict")):
-            graphic.clear()
-        body.extend(margin)
-    etree.strip_elements(root, _FALLBACK)
-    etree.strip_tags(root, f"{_W}fldSimple", f"{_W}smartTag", f"{_W}customXml")
-    for box in list(root.iter(f"{_W}txbxContent")):
-        for block in reversed(box):
-            next(box.iterancestors(f"{_W}p")).addnext(block)
-    for style in root.findall(f".//{_W}r/{_W}rPr"):
-        hidden, position = style.find(f"{_W}vanish"), style.find(f"{_W}position")
-        if hidden is not None and hidden.get(f"{_W}val") not in ("0", "false"):
-            style.getparent().clear()
-        elif position is not None and abs(rise := int(position.get(f"{_W}val"))) > 3:
-            etree.SubElement(style, f"{_W}vertAlign", {f"{_W}val": "superscript" if rise > 0 else "subscript"})
-        for double in style.findall(f"{_W}dstrike"):
-            double.tag = f"{_W}strike"
-    return root
-
-
-def _converted(package: zipfile.ZipFile, body: Any) -> list[Any]:
-    with zipfile.ZipFile(mended := io.BytesIO(), "w") as copy:
-        for name in package.namelist():
-            copy.writestr(name, etree.tostring(body) if name == _BODY else package.read(name))
+def _converted(document: Document) -> list[Any]:
     command = ["pandoc", "--from=docx", "--to=json", "--sandbox"]
     try:
-        done = subprocess.run(command, input=mended.getvalue(), capture_output=True, check=True, timeout=120)
+        done = subprocess.run(command, input=document.saved(), capture_output=True, check=True, timeout=120)
     except FileNotFoundError:
         raise UsageError("Reading a DOCX needs pandoc. Install that, or upload the report as a PDF.") from None
-    document = json.loads(done.stdout)
+    tree = json.loads(done.stdout)
     # Pandoc takes the title, the author and the abstract out of the body.
-    return [*document["meta"].values(), *document["blocks"]]
-
-
-def _lost(body: Any, text: str) -> str:
-    """A run of text that is in the document and not in what was read, if there is one."""
-    read = "".join(text.split())
-    for run in body.iter(f"{_W}r"):
-        fonts = run.find(f"{_W}rPr/{_W}rFonts")
-        is_a_symbol = fonts is not None and re.search("Symbol|Wingdings", fonts.get(f"{_W}ascii", ""))
-        for part in [] if is_a_symbol or run.getparent().tag == f"{_W}moveFrom" else run.findall(f"{_W}t"):
-            words = "".join((part.text or "").split())
-            if not any(form in read for form in (words, raised(words), lowered(words))):
-                return str(part.text)
-    return ""
+    return [*tree["meta"].values(), *tree["blocks"]]
 
 
 class _Writer:
@@ -124,14 +75,14 @@ class _Writer:
                     and re.search(r"\w", re.sub(r"\[.*?\]", "", line))
                 ):
                     # In a sentence, a small picture is more likely a formula.
-                    self.pictures[-1] = replace(self.pictures[-1], is_decoration=False)
+                    self.pictures[-1] = replace(self.pictures[-1], is_optional=False)
                 return f"{line}\n"
             case "Superscript" | "Subscript" | "Strikeout":
                 return {"Superscript": raised, "Subscript": lowered, "Strikeout": struck_out}[node["t"]](
                     self.text(content)
                 )
             case "Math":
-                return " " + _SIMPLE_FRACTION.sub(r"\1/\2", content[1]) + " "
+                return " " + _SIMPLE_FRACTION.sub(r"\1\2/\3", content[1]) + " "
             case "Note":
                 self.notes.append(f"[note {len(self.notes) + 1}] {self.blocks(content, ' ')}")
                 return f" [note {len(self.notes)}]"
@@ -145,18 +96,22 @@ class _Writer:
 
     def _table(self, caption: Any, columns: Any, head: Any, bodies: Any, foot: Any) -> str:
         rows = [*head[1], *(row for body in bodies for row in (*body[2], *body[3])), *foot[1]]
-        lines = [" | ".join(self._cell(cell) for cell in cells) for _, cells in rows]
-        return "\n".join([self.text(caption).strip(), *lines])
+        grid: list[dict[int, str]] = [{} for _ in rows]
+        for number, (_, cells) in enumerate(rows):
+            for *_, height, width, blocks in cells:
+                first, text = next(at for at in count() if at not in grid[number]), self._cell(blocks)
+                for row in grid[number : number + height]:  # A merged cell counts in each of its rows.
+                    row |= {first: text} | dict.fromkeys(range(first + 1, first + width), "")
+        return "\n".join([self.text(caption).strip(), *(" | ".join(row[at] for at in sorted(row)) for row in grid)])
 
-    def _cell(self, cell: Any) -> str:
-        *_, columns, blocks = cell
+    def _cell(self, blocks: Any) -> str:
         shown = len(self.pictures)
         texts = [(block["t"], self.text(block).strip().replace("\n", "; ")) for block in blocks]
-        self.pictures[shown:] = [replace(picture, is_decoration=False) for picture in self.pictures[shown:]]
-        return " ".join(f"({text})" if kind == "Table" else text for kind, text in texts) + " |" * (columns - 1)
+        self.pictures[shown:] = [replace(picture, is_optional=False) for picture in self.pictures[shown:]]
+        return "; ".join(f"({text})" if kind == "Table" else text for kind, text in texts if text)
 
     def _picture(self, size: dict[str, str], path: str) -> str:
         width, height = (float(size.get(side, "99in").removesuffix("in")) for side in ("width", "height"))
-        is_a_logo = not self.pictures and self._written < _LONGEST_COVER_TEXT and width * height < _LARGEST_LOGO
-        self.pictures.append(Picture(f"picture {len(self.pictures) + 1}", f"word/{path}", is_a_logo))
+        is_a_logo = not self.pictures and self._written < _LONGEST_COVER_TEXT and max(width, height) < _LARGEST_LOGO
+        self.pictures.append(Picture(f"picture {len(self.pictures) + 1}", f"word/{path}", 0, is_a_logo))
         return f" [{self.pictures[-1].name}] "

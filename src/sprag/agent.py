@@ -269,6 +269,8 @@ class Agent(Generic[Output]):
 
         if not (name or self.setup.name):
             raise UsageError("An agent needs a name= before it can be another's tool.")
+        if not (description or self.description):
+            raise UsageError("An agent needs a description= before it can be another's tool.")
         run_agent.__doc__ = description or self.description
         tool = Tool.from_function(run_agent, name=name or self.setup.name, read_only=read_only)
         return replace(tool, resumable=True, obeys_read_only=True)

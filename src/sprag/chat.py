@@ -1,8 +1,9 @@
 """`Chat`: a session for a program, in which each turn gives a result."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 from sprag.checks.people import Questions
 from sprag.core.events import Asked, Event, Scope
@@ -22,7 +23,7 @@ class Chat(Session[Output]):
     A chat takes one turn at a time. While one is under way, `send` steers it and `cancel` ends it.
     """
 
-    _has_a_turn = False
+    _turn_taker: asyncio.Task[Any] | None = None
 
     async def ask(
         self, message: Content, *, plan: bool | None = None, on_event: Listener | None = None
@@ -69,12 +70,16 @@ class Chat(Session[Output]):
         await self.close()
 
     async def _turn(self, request: Callable[[], Awaitable[None]], listener: Listener | None) -> Result[Output]:
-        if self._has_a_turn:
+        if taker := self._turn_taker:
+            await asyncio.sleep(0.01)  # A stream that has just been left is closed only now.
+            if taker.cancelling():
+                await asyncio.wait([taker])
+        if self._turn_taker:
             raise Conflict(f"The run {self.id} is at work. Wait for its answer, or steer it with `send`.")
-        self._has_a_turn, self._listener = True, listener
+        self._turn_taker, self._listener = asyncio.current_task(), listener
         try:
             await request()
         finally:
-            self._has_a_turn, self._listener = False, None
+            self._turn_taker = self._listener = None
         assert self.result
         return self.result

@@ -9,7 +9,7 @@ from typing import Any, Generic
 
 from sprag.agent import Agent
 from sprag.checks.layer import judge_jobs
-from sprag.checks.people import Questions, resumption
+from sprag.checks.people import resumption
 from sprag.core.effects import merged
 from sprag.core.events import FilesChanged, ModelCalled, RunEnded, RunResumed, RunStarted, Scope
 from sprag.core.history import Summary
@@ -79,28 +79,30 @@ class Session(Generic[Output]):
         *,
         plan: bool | None = None,
         may_steer: bool = True,
-        may_answer: bool = True,
+        only_steer: bool = False,
         key: str = "",
     ) -> None:
         """Start the run, steer it while it works, answer its question, or continue it after it has ended.
 
-        `plan` starts or ends planning, unless the run is at work. A message that may not answer a question waits
-        until that has its answer. Of the messages with one `key`, only the first is taken.
+        `plan` starts or ends planning, unless the run is at work. A message that is to `only_steer` waits while a
+        question does, and starts no new allowance. Of the messages with one `key`, only the first is taken.
         """
         (text, attached), found = read_content(self.journal, message), self.journal.summary(self.id)
-        if found and found.model.startswith("workflow:") and not (found.status == "waiting" and may_answer):
+        if found and found.model.startswith("workflow:") and (only_steer or found.status != "waiting"):
             raise Conflict("A workflow takes a message only as the answer to a question.")
         agent, key = self._agent(), key and short_hash(key)
         order = Order.new(Secrets(agent.setup.model.keys).scrub(text), attached, key)
 
         def resumed(run: Run) -> RunResumed:
+            if only_steer:
+                return order.as_event()
             return resumption(run, text, attached).model_copy(update={"plan": plan, "key": key})
 
         if self._has_taken(key):
             return
         async with self._claimed_or_ordered(order if may_steer else None) as run:
             if run and not self._has_taken(key):
-                if may_answer or run.view(Questions).pending is None:
+                if not (only_steer and run.summary.status == "waiting"):
                     await self._work(run, agent, resumed)
                 else:
                     self.journal.post(self.id, order)
@@ -132,7 +134,7 @@ class Session(Generic[Output]):
         self._workspace = None
 
     async def answer(self, approve: bool, text: str = "", question: int | None = None, scope: Scope = "run") -> None:
-        """Allow or refuse the waiting call, or accept a plan. With `question`, only that event; 0 is the plan."""
+        """Allow or refuse the waiting call, or accept a plan. With `question`, only if that event is the latest."""
         words = checked_message(text) if text.strip() else None
         await self._continue(lambda run: resumption(run, words, approve=approve, question=question, scope=scope))
 
@@ -258,10 +260,8 @@ class Session(Generic[Output]):
             try:
                 run = await held.enter_async_context(self.claimed(found))
             except RunBusy:
-                is_steerable = order and order.message and self.summary.status == "running"
-                if not (order and (is_steerable or self._takes_orders())):
-                    where = "" if found and found.queue else " in another program"
-                    raise Conflict(f"The run {self.id} is at work{where}.") from None
+                if not (order and (self.summary.status == "running" or self._takes_orders())):
+                    raise Conflict(f"The run {self.id} is at work.") from None
                 self.journal.post(self.id, order)
                 run = None
             yield run

@@ -5,7 +5,7 @@ import datetime
 import fractions
 import functools
 import sys
-from typing import Annotated
+from typing import Annotated, NotRequired, TypedDict, Unpack
 
 import pytest
 from pydantic import BaseModel, Field
@@ -241,3 +241,22 @@ def test_a_result_is_whole_or_an_error_that_says_the_tool_ran(play, value, text)
 
     [result] = play(call("look"), tools=[look]).results
     assert result.text == f"[{text}]" if text else result.is_error and result.text.startswith("look ran, but")
+
+
+class Options(TypedDict):
+    city: str
+    days: NotRequired[int]
+
+
+def test_keywords_can_be_unpacked_or_aliased_but_never_replace_what_is_bound(play):
+    def trip(cls: str, start: Annotated[int, Field(alias="from")], run: Run | None, **options: Unpack[Options]):
+        """Plan."""
+        return [cls, start, bool(run), options]
+
+    def orders(customer: str, **filters: str):
+        """List."""
+        return customer
+
+    calls = [call("trip", cls="a", city="Rome", **{"from": 1}), call("orders", customer="bob"), call("orders", x="y")]
+    results = play(calls, tools=[trip, functools.partial(orders, customer="ada")]).results
+    assert [it.is_error or it.text for it in results] == ['["a", 1, true, {"city": "Rome"}]', True, "ada"]

@@ -149,7 +149,7 @@ CHECKING = [use("read_report"), use("search_code", query="cover")]
 def test_a_page_with_a_picture_is_seen_or_else_the_review_is_partial(page, start, server, sight):
     footer = "<p>This page was scanned by the records office, and is a true copy of the original.</p>" * 5
     report = printed(page, f"<h1>Report</h1>{picture_tag(200, 200)}", picture_tag(600, 200) + footer)
-    steps = [CHECKING, use("declare_no_risk"), "Clean.", use("look_at_picture", number=2)]
+    steps = [CHECKING, use("declare_no_risk")]
     steps += [use("declare_unreadable", number=2)] if sight == "can't make it out" else []
 
     def step(body):
@@ -160,7 +160,7 @@ def test_a_page_with_a_picture_is_seen_or_else_the_review_is_partial(page, start
     server.otherwise = step
     app = start()
     app.until(reviewed(app, report, "a.pdf"))
-    assert ("look_at_picture for: 2." in server.last, "input_image" in server.last) == (True, sight != "refuses images")
+    assert server.last.count("input_image") == (0 if sight == "refuses images" else 2)
     partial = "Partly reviewed: 0 findings. The model could not see page 2."
     assert exported(app)[0]["review"] == ("Reviewed: the agent found no risk." if sight == "sees" else partial)
 
@@ -170,7 +170,7 @@ def test_a_cover_with_a_logo_is_no_gap_and_a_finding_in_a_picture_is_labelled(pa
     in_the_picture = use(
         "record_finding", severity="high", quotation="25 mm", section="3.2", recommendation="More.", picture=2
     )
-    server.script(CHECKING, use("look_at_picture", number=2), finding("The covers are: 25"), in_the_picture, "Done.")
+    server.script(CHECKING, finding("The cover is 25 mm"), in_the_picture, "Done.")
     app = start()
     app.until(reviewed(app, report, "a.pdf"))
     page.goto(f"{app.url}/#token={TOKEN}")
@@ -236,3 +236,11 @@ def test_the_first_version_of_the_tables_opens_with_its_reviews(tmp_path):
     assert [review["id"] for review in store.reviews(1)] == ["second", "first"]
     assert (store.findings("first")[0]["section"], store.report(1).text, store.report(2).warning) == ("3.2", "Text", "")
     assert "Upload it again" in store.report(1).warning
+
+
+@pytest.mark.parametrize(("second", "verdict"), [("piles is 30 mm", "Reviewed"), ("deck is 25 mm", "Partly reviewed")])
+def test_only_a_finding_about_the_same_words_mends_a_refused_one(start, server, second, verdict):
+    server.script(CHECKING, finding("Cover to the piles is just 30 mm"), finding(f"Cover to the {second}"), "Done.")
+    app = start()
+    app.until(reviewed(app, "Cover to the deck is 25 mm. Cover to the piles is 30 mm."))
+    assert latest(app)["verdict"] == f"{verdict}: 1 finding"

@@ -15,6 +15,10 @@ FRACTION = f"<m:oMath><m:f><m:num>{math(3)}</m:num><m:den>{math(2)}</m:den></m:f
 DELETED = '<w:del w:id="1" w:author="a"><w:r><w:delText>45</w:delText></w:r></w:del>'
 BOXED = f"<v:textbox><w:txbxContent>{paragraph('12 kN')}</w:txbxContent></v:textbox>"
 BOX = f"<w:r><w:pict><v:shape>{BOXED}</v:shape></w:pict></w:r>"
+HIDDEN = '<w:style w:type="character" w:styleId="Hidden"><w:name w:val="H"/><w:rPr><w:vanish/></w:rPr></w:style>'
+BELOW = f"<w:tr><w:tc>{paragraph('B2')}</w:tc><w:tc><w:tcPr><w:vMerge/></w:tcPr><w:p/></w:tc></w:tr></w:tbl>"
+MERGED = table(paragraph("B1"), f'<w:tcPr><w:vMerge w:val="restart"/></w:tcPr>{paragraph("20")}')
+MERGED = MERGED.replace("</w:tbl>", BELOW)
 
 
 def read(*blocks, **parts):
@@ -36,28 +40,32 @@ def read(*blocks, **parts):
         (paragraph(run("£", '<w:rFonts w:ascii="Symbol" w:hAnsi="Symbol"/>'), "25"), "≤25"),
         (table(paragraph("Deck"), table(paragraph("Load"), paragraph("2.0")) + paragraph("")), "Deck | (Load | 2.0)"),
         (paragraph("2", f'<w:fldSimple w:instr="REF a">{run(5)}</w:fldSimple>'), "25"),
+        (paragraph(run(45, '<w:rStyle w:val="Hidden"/>'), "25", "<w:r><w:cr/></w:r>", "150"), "25 150"),
+        (paragraph(f"<m:oMath><w:del>{math(45)}</w:del><w:ins>{math(25)}</w:ins></m:oMath>"), "25"),
+        (paragraph(FRACTION.replace("</m:f>", f"</m:f>{math('w')}")), r"\frac{3}{2}w"),
+        (MERGED, "B1 | 20\nB2 | 20"),
         (paragraph("Beside", BOX), "Beside\n12 kN"),
     ],
 )
 def test_a_docx(block, text):
-    report = read(block, footnote="To the rail.")
+    report = read(block, footnote="To the rail.", styles=HIDDEN)
     assert (report.text, report.warning) == (text, "")
 
 
 def test_of_a_docxs_pictures_only_a_logo_may_go_unseen():
     cover, margin = [paragraph(drawing(4, 4)), paragraph("Report")], paragraph(drawing(2, 2), "Rev. 3")
     report = read(*cover, paragraph(drawing(4, 4)), header=margin)
-    assert ([it.is_decoration for it in report.pictures], report.text[-6:], report.warning) == (
+    assert ([it.is_optional for it in report.pictures], report.text[-6:], report.warning) == (
         [True, False],
         "Rev. 3",
         "",
     )
     for block in (paragraph(drawing(15, 8)), paragraph("The load is ", drawing(2, 1)), table(paragraph(drawing(2, 1)))):
-        assert not read(block).pictures[0].is_decoration
+        assert not read(block).pictures[0].is_optional
 
 
 def test_text_that_the_converter_passes_over_makes_the_report_partial():
-    assert "such as “5 mm”" in read(paragraph("Cover ", f"<w:unheardOf>{run('5 mm')}</w:unheardOf>")).warning
+    assert "“5mm”" in read(paragraph("Cover ", f"<w:unheardOf>{run('5 mm')}</w:unheardOf>")).warning
 
 
 def test_a_pdf(page):
@@ -75,7 +83,26 @@ def test_a_pdf(page):
         "f_(ck) ≤ 10⁻²",
         "Deck 2.0 15",
     ]
-    assert (report.pictures, report.page_at(0), report.page_at(report.text.index("Second"))) == ([], 1, 2)
+    assert (report.page_at(0), report.page_at(report.text.index("Second"))) == (1, 2)
+    assert [picture for picture in report.pictures if not picture.is_optional] == []
+
+
+@pytest.mark.parametrize(
+    ("html", "is_needed"),
+    [
+        ("<ul><li>One<li>Two<li>Three</ul>", False),
+        ("2<math><mfrac><mn>3</mn><mn>4</mn></mfrac></math>", True),
+        ('Bars <svg><rect width="20" height="40"/><rect x="40" width="20" height="90"/></svg>', True),
+        ('Line <svg><path d="M0 0L90 60" stroke="red"/></svg>', True),
+        (
+            'Cover 50 <svg style="position: absolute; left: 40px"><rect width="40" height="20" fill="white"/></svg>',
+            True,
+        ),
+    ],
+)
+def test_a_pdfs_page_must_be_seen_if_its_text_could_mislead(page, html, is_needed):
+    page.set_content(f'<div style="margin-top: 400px">{html}</div>')
+    assert any(not picture.is_optional for picture in extract("a.pdf", page.pdf()).pictures) == is_needed
 
 
 def test_text_is_read_however_it_was_saved_and_bad_files_are_named():

@@ -212,3 +212,17 @@ def test_an_editors_variable_is_named_as_unsupported(workspace):
     (workspace / ".mcp.json").write_text(json.dumps({"mcpServers": {"a": entry, "b": entry | {"env": {}}}}))
     found = Project.find().mcp
     assert ([it.name for it in found.servers], "${input:key} is an editor's" in found.warnings[0]) == (["b"], True)
+
+
+@pytest.mark.parametrize(
+    ("schema", "input"),
+    [
+        ({"anyOf": None, "oneOf": [{"properties": None}]}, {"a": 1}),
+        ({"oneOf": [{"properties": {"k": {"const": "a"}}}, {"properties": {"k": {"const": "b"}}}]}, {"k": "b"}),
+        ({"properties": {"a": {"type": "string", "nullable": True, "pattern": r"\p{L}"}}}, {"a": None}),
+        ({"properties": {"$a": {"minimum": 0, "exclusiveMinimum": True}, "b": {"$ref": "#/properties/$a"}}}, {"b": 1}),
+    ],
+)
+def test_a_schema_in_another_dialect_still_takes_its_arguments(play, schema, input):
+    [result] = play(call("mcp__odd__t", **input), mcp=[odd([("t", PLAIN | schema)])]).results
+    assert result.text == f"called t with {json.dumps(input)}"

@@ -300,3 +300,17 @@ def test_a_long_diff_names_every_file_and_apply_refuses_another_branch(serve, se
     assert (refused.status_code, "made on main" in refused.text, (repository / "A1").exists()) == (409, True, False)
     git("switch", "-q", "main")
     assert api.post(id, "apply").status_code == 200
+
+
+def test_only_the_plan_that_was_shown_is_accepted_and_steering_a_stopped_run_adds_no_allowance(serve, server, sprag):
+    server.script("Plan A.", "Plan B.", shell("echo 1"), shell("echo 2"))
+    api = serve()
+    sprag("run", "Plan.", "--plan", "--id", "r", "--max-steps", "2")
+    shown = api.follow("r")[-1]["seq"]
+    api.post("r", "messages", text="Think again.")
+    api.until("r")
+    assert api.post("r", "approvals", approve=True, question=shown).status_code == 409
+    assert api.post("r", "approvals", approve=True, question=api.follow("r")[-1]["seq"]).status_code == 202
+    assert api.until("r")["limit"]["steps"] == 2
+    api.post("r", "messages", text="Faster.", only_steer=True)
+    assert (api.until("r")["status"], len(server.requests)) == ("stopped", 4)

@@ -88,8 +88,7 @@ class Thread:
         except RunCancelled:
             return "cancelled"
         except RunWaiting:
-            question = self.chat.question
-            return "end_turn" if question and question.kind == "question" else "cancelled"
+            return "end_turn"
         except (BudgetSpent, DoesNotFit, GaveUp) as error:
             self.show([remark("The task is not done." if isinstance(error, GaveUp) else str(error))])
             return {BudgetSpent: "max_turn_requests", DoesNotFit: "max_tokens"}.get(type(error), "end_turn")
@@ -133,7 +132,8 @@ class Thread:
         answer = await self._editor.request_permission(session_id=self.chat.id, tool_call=call, options=options)
         choice: Any = getattr(answer.outcome, "option_id", None)
         if choice not in [option.option_id for option in options]:
-            return None
+            self.cancel()
+            await asyncio.Event().wait()
         return False if choice == "deny" else Answered(approved=True, scope=choice)
 
     async def _send_updates(self) -> None:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from sprag.checks.permits import AGAIN, NOT_ASKED, NOW_ALLOWED, REFUSED, in_words, take_effect
-from sprag.core.events import Answered, Asked, CallHeld, Event, RunResumed, Scope
-from sprag.core.messages import Call, Part, Results, ToolResult
+from sprag.core.events import Answered, Asked, CallHeld, Event, NoteAdded, RunEnded, RunResumed, Scope
+from sprag.core.messages import Call, Note, Part, Results, Text, ToolResult
 from sprag.core.run import Run, View
 from sprag.core.steps import masked
 from sprag.core.tool import call_function
@@ -161,14 +161,21 @@ def resumption(
 ) -> RunResumed:
     """Answer what the run waits on, or with `question`, only the event of that number. Return how it goes on."""
     pending = run.view(Questions).pending
-    if approve and pending is None and not question and run.summary.planning:
+    if approve and pending is None and run.summary.planning:
+        if question not in (None, *(ended.seq for ended in run.events(RunEnded)[-1:])):
+            raise Conflict("The plan has changed since you saw it. Read it again.")
         return RunResumed(message=f"{PLAN_ACCEPTED} {message or ''}".strip(), attached=attached, plan=False)
     if approve is not None:
         if pending is None or question not in (None, pending.seq):
             raise Conflict(f"The run {run.id} is not waiting for {'that ' if pending else ''}approval.")
         if approve and pending.kind != "approval":
             raise Conflict(f"The run {run.id} is not waiting for approval. Give your answer as a message.")
-    if pending and (approve is not None or message):
+    # After a cancel, a message says how to go on. It is no denial of the call that was waiting.
+    is_withdrawn = pending and pending.kind == "approval" and run.summary.status == "cancelled"
+    if pending and (approve is not None or (message and not is_withdrawn)):
         _record(run, Answered(approved=bool(approve), text=message or "", scope=scope))
-        return RunResumed(message=WITH_MY_ANSWER if attached else None, attached=attached)
+        if attached:  # As a message of the user's, they would keep the call from getting its answer.
+            files = (replace(part, text=run.mask(part.text)) for part in attached)
+            run.record(NoteAdded(note=Note((Text(WITH_MY_ANSWER), *files), source="answer")))
+        return RunResumed()
     return RunResumed(message=message, attached=attached)

@@ -14,6 +14,7 @@ from sprag.core.layer import stack
 from sprag.core.loop import loop
 from sprag.core.messages import Call, Message, ModelError, Usage
 from sprag.core.run import Run, Setup
+from sprag.core.steps import read_answer
 from sprag.errors import BudgetSpent, RunBusy, RunError, RunFailed, RunPaused, RunWaiting, ToolError, UsageError
 from sprag.util.text import clean
 
@@ -60,8 +61,10 @@ async def execute(run: Run, setup: Setup, opening: RunStarted | RunResumed) -> R
             raise UsageError(f"The run {run.id} exists with another task. Choose a new id, or resume it.")
         opening = RunResumed(settings=opening.settings)
     if finished and isinstance(opening, RunResumed) and opening.message is None:
-        stored = run.events(RunEnded)[-1].output
-        output = setup.output.validate_python(stored, strict=False) if setup.output else stored
+        output = run.events(RunEnded)[-1].output
+        if setup.output:  # From the model's own words, since a type's validators can't be applied twice.
+            reply = run.history.final_reply
+            output = read_answer(reply, setup) if reply else setup.output.validate_python(output, strict=False)
     else:
         run.record(opening)
         output = await _recording_the_end(run, setup)

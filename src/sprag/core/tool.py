@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self, get_origin, overload
+from typing import Any, Self, overload
 
 from pydantic import PydanticUserError, ValidationError
 
@@ -144,8 +144,7 @@ class Tool:
             raise ToolError(f"{self.name} did not run. Invalid arguments: {problems}\n{advice}") from None
 
 
-def _is_injected(hint: Any) -> bool:
-    kind = get_origin(hint) or hint
+def _is_injected(kind: Any) -> bool:
     return kind is Call or (type(kind) is type and issubclass(kind, Injected))
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from sprag.checks.check import Fail
 from sprag.checks.layer import judge
@@ -78,6 +79,8 @@ class Compaction(Layer):
     async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
         size = run.view(_Size)
         window = await request.model.window() if size.tokens > _ALWAYS_FITS else request.model.context_window
+        if window and size.tokens > window:
+            _withdraw_unsendable(run, window)
         limit = self._limit(window)
         if size.floor and size.floor >= limit * 0.9:
             limit = size.floor + max(0, (window or 2 * limit) - size.floor) // 2
@@ -175,6 +178,19 @@ def _kept(messages: Sequence[Message]) -> list[Message]:
             files = [replace(part, text=clip(part.text, _KEPT_OF_A_FILE)) for part in message.parts[1:]]
             kept.append(replace(message, content=(message.parts[0], *files) if files else message.content, preface=""))
     return kept
+
+
+def _withdraw_unsendable(run: Run, window: int) -> None:
+    """Shorten a message that never fitted the window, once the user has sent another."""
+    messages = list(run.history.messages)
+    unanswered = takewhile(lambda at: isinstance(messages[at], Note), reversed(range(len(messages))))
+    own = [(at, note) for at in unanswered if isinstance(note := messages[at], Note) and note.source == "user"]
+    too_long = {at: note for at, note in own[1:] if note.size > window * 3}
+    for at, note in too_long.items():
+        messages[at] = replace(note, content=clip(note.text, window // 4))
+    if too_long:
+        run.record(run.history.restarted("withdrawal", messages))
+        run.notify("Your earlier message doesn't fit the model's window, so the model gets only its start and end.")
 
 
 def _kept_size(run: Run) -> int:

@@ -16,15 +16,15 @@ class _Failures(View):
 
     def __init__(self) -> None:
         self.in_a_row = 0
-        self.stand_in = ""
+        self.switches = 0
 
     def apply(self, event: Event) -> None:
         if isinstance(event, ModelCalled) and event.child is None:
             self.in_a_row = self.in_a_row + 1 if event.error else 0
         elif isinstance(event, Retrying) and event.fallback:
-            self.in_a_row, self.stand_in = 0, event.fallback
+            self.in_a_row, self.switches = 0, self.switches + 1
         elif isinstance(event, RunResumed) and not event.order:
-            self.in_a_row, self.stand_in = 0, ""
+            self.in_a_row = self.switches = 0
 
 
 class _Switch(RunFailed):
@@ -46,9 +46,9 @@ class Fallback(Layer):
         for model in self.models:
             run.secrets.add(model.keys)
         while self.models:
-            name = run.view(_Failures).stand_in
+            models = [setup.model, *self.models]
             try:
-                return await next(run, replace(setup, model={it.name: it for it in self.models}.get(name, setup.model)))
+                return await next(run, replace(setup, model=models[min(run.view(_Failures).switches, len(models) - 1)]))
             except _Switch:
                 continue
         return await next(run, setup)
@@ -57,8 +57,7 @@ class Fallback(Layer):
         try:
             return await next(run, request)
         except ModelError as error:
-            names = [model.name for model in self.models]
-            left = names[names.index(request.model.name) + 1 :] if request.model.name in names else names
+            left = [model.name for model in self.models[run.view(_Failures).switches :]]
             is_in_the_loop = request.model is run.setup.model and run.history.final_reply is None
             if not (left and is_in_the_loop and self._is_out_of_service(run, error)):
                 raise

@@ -62,7 +62,10 @@ class Handoffs(Layer):
                 own = [layer for layer in agent.setup.layers if layer.name not in ("budget", self.name)]
                 layers = (_SwitchPoint(), *inheriting(own, setup.layers))
                 run.secrets.add(agent.setup.model.keys)
-                return await drive(run, replace(agent.setup, layers=layers).adding(tools=tools))
+                return await drive(
+                    run,
+                    replace(agent.setup, layers=layers, output=agent.setup.output or setup.output).adding(tools=tools),
+                )
             except _Switch:
                 continue
 

@@ -1,5 +1,6 @@
 """Between steps, gives the model the messages that have come, and pauses the run if its process is stopping."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,8 +8,10 @@ from sprag.core.events import Asked, RunResumed
 from sprag.core.layer import Layer, NextModel, NextRun
 from sprag.core.messages import Reply, Request
 from sprag.core.run import Run, Setup
-from sprag.errors import RunPaused
+from sprag.errors import RunCancelled, RunPaused
 from sprag.journal import SqlJournal
+
+_LOOK_EVERY = 0.5
 
 
 def deliver(journal: SqlJournal, run: Run, *, at_once: bool = False) -> bool:
@@ -40,9 +43,31 @@ class Inbox(Layer):
 
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         while True:
-            output = await next(run, setup)
+            # A queued run's worker sees to cancelling.
+            is_unwatched = not (run.parent or run.summary.queue)
+            output = await (self._unless_cancelled(run, setup, next) if is_unwatched else next(run, setup))
             if not deliver(self.journal, run):
                 return output
+
+    async def _unless_cancelled(self, run: Run, setup: Setup, next: NextRun) -> Any:
+        """Work until someone else, in this process or another, cancels the run."""
+
+        def take_cancellations() -> bool:
+            orders = [order for order in self.journal.orders(run.id) if order.message is None]
+            for order in orders:
+                self.journal.drop(run.id, order)
+            return bool(orders)
+
+        take_cancellations()  # They were meant for work that has ended.
+        working = asyncio.ensure_future(next(run, setup))
+        try:
+            while not (await asyncio.wait([working], timeout=_LOOK_EVERY))[0]:
+                if take_cancellations():
+                    raise RunCancelled("The run was cancelled.")
+            return working.result()
+        finally:
+            working.cancel()
+            await asyncio.gather(working, return_exceptions=True)
 
     async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
         if run.top.pausing:

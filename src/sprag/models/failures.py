@@ -17,7 +17,11 @@ _BY_WORDS: dict[FailureKind, str] = {
     r"|context (size|window|length)\b.{0,20}exceeded|input token count.{0,20}exceeds",
     "stale_reasoning": r"bound to a different conversation|invalid_encrypted_content",
     "transient": r"tool_use_failed",
-    "bad_request": r"--jinja|failed to parse tool call arguments|\bimages?\b|multimodal|\bvision\b",
+    "refusal": r"flagged_input|content (filtering|management) policy",
+    "auth": r"api key not valid",
+    "not_found": r"not a valid model|model not exist",
+    "bad_request": r"--jinja|failed to parse tool call arguments|\bimages? (input|(is|are) not)"
+    r"|multimodal|\bvision\b",
 }
 _POLICY = re.compile(r"policy|content_filter|safety|prohibited|blocklist|recitation|moderation|invalid_prompt", re.I)
 _BY_STATUS: dict[int, FailureKind] = {401: "auth", 402: "quota", 403: "auth", 404: "not_found", 413: "overflow"}
@@ -90,7 +94,7 @@ def _status_of(detail: Mapping[str, Any]) -> int:
 def _kind(text: str, status: int, should_retry: str | None) -> FailureKind:
     for kind, words in _BY_WORDS.items():
         # A limit on tokens or images by the minute is worded much like one on a single request.
-        if re.search(words, text, re.IGNORECASE) and (kind == "quota" or status not in (429, 503, 529)):
+        if re.search(words, text, re.IGNORECASE) and (kind == "quota" or status not in (429, 502, 503, 504, 529)):
             return kind
     transient = status in (408, 409, 429) or status >= 500 if should_retry is None else should_retry == "true"
     return "transient" if transient else _BY_STATUS.get(status, "bad_request")

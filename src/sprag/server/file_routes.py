@@ -1,6 +1,7 @@
 """The routes that show a run's changes and files, and apply the changes."""
 
 import asyncio
+import os
 from collections.abc import Iterable
 from dataclasses import asdict
 from itertools import islice
@@ -18,7 +19,7 @@ from sprag.server.shapes import PROBLEMS, Acceptance, Changes, Number, RunView
 from sprag.server.state import ServerState
 from sprag.util.text import clip, some, valid
 from sprag.workers.working_copy import CONFLICT, Application, applicable, apply_to_original
-from sprag.workspace.diffs import FileDiff, diffs
+from sprag.workspace.diffs import FileDiff, diffs, worth_listing
 from sprag.workspace.stored_tree import StoredTree, blobs_of
 from sprag.workspace.undo import RunChanges
 
@@ -53,9 +54,11 @@ def add(router: APIRouter, serving: ServerState) -> None:
             changes, left = applicable(journal, run.id)
         else:
             changes, left = merged(RunChanges.read(journal, run.id).since(0)), []
-        files = [change for change in changes if not (change.of_a_folder and change.reversible)]
+        files = worth_listing(changes)
+        holders = {os.path.dirname(change.path) for change in changes}
+        folders = [change.path for change in changes if change.of_a_folder and change.path not in holders]
         page = _a_page(diffs(blobs, files[offset : offset + _MOST_DIFFS]))
-        return Changes(version=version, total=len(files), files=page, left=left)
+        return Changes(version=version, total=len(files), files=page, left=left, folders=folders)
 
     @router.get("/api/runs/{id}/media/{blob}", response_class=Response, responses=PROBLEMS)
     async def get_media(id: str, blob: str) -> Response:
@@ -91,7 +94,8 @@ def _version(journal: SqlJournal, run_id: str) -> int:
 def _a_page(files: Iterable[FileDiff]) -> list[FileDiff]:
     page, size = [], 0
     for file in files:
-        page.append(FileDiff(file.path, file.status, valid(file.diff)))
+        text = file.diff.encode(errors="surrogateescape").decode(errors="backslashreplace")
+        page.append(FileDiff(file.path, file.status, text))
         if (size := size + len(file.diff)) > _LARGEST_PAGE:
             break
     return page

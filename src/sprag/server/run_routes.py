@@ -108,7 +108,7 @@ def _add_ordering(router: APIRouter, serving: ServerState) -> None:
     @router.post("/api/runs/{id}/messages", status_code=202, responses=PROBLEMS)
     async def send_message(id: str, body: Message, idempotency_key: Key = "") -> RunView:
         """Steer a run at its next step, answer its question, or continue one that has ended."""
-        await serving.session(id).send(body.text, may_answer=not body.only_steer, key=idempotency_key)
+        await serving.session(id).send(body.text, only_steer=body.only_steer, key=idempotency_key)
         return RunView.of(serving.find(id))
 
     @router.post("/api/runs/{id}/approvals", status_code=202, responses=PROBLEMS)

@@ -29,7 +29,7 @@ class Submission(Body):
 
 class Message(Body):
     text: Words = Field(validation_alias=AliasChoices("text", "message"))
-    only_steer: StrictBool = Field(False, description="If the run waits for an answer, this isn't it, and waits too.")
+    only_steer: StrictBool = Field(False, description="It is then no answer to a question, and adds no allowance.")
 
 
 class Resumption(Body):
@@ -47,7 +47,7 @@ class Approval(Body):
     approve: StrictBool = Field(validation_alias=AliasChoices("approve", "approved"))
     message: Annotated[str, Field(max_length=200_000)] = ""
     question: Number | None = Field(
-        None, description="The `seq` of the question shown, or 0 for a plan. No other gets it."
+        None, description="The `seq` of the question shown, or of a plan's end. No other gets it."
     )
     scope: Scope = Field("run", description="How long a yes to a host or a path holds.")
 
@@ -122,6 +122,7 @@ class Changes(BaseModel):
     version: int
     total: int
     files: list[FileDiff]
+    folders: list[str] = Field(description="Folders that are made, removed or changed with no file in them.")
     left: list[str] = Field(description="What applying would leave out.")
 
 

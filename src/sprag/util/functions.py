@@ -3,13 +3,14 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from inspect import Parameter
-from types import SimpleNamespace
-from typing import Annotated, Any, get_type_hints
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Annotated, Any, NotRequired, Required, Union, Unpack, get_args, get_origin, get_type_hints
 
 import docstring_parser
+import typing_extensions
 from pydantic import ConfigDict, Field, create_model
 from pydantic_core import to_json, to_jsonable_python
 
@@ -21,6 +22,7 @@ _EMPTY_SECTION = re.compile(
 )
 # How tables and arrays give all that they hold. Their text leaves out the middle.
 _CONVERSIONS = ("to_dict", "to_pylist", "tolist")
+_LEFT_OUT = object()
 
 
 class Signature:
@@ -32,23 +34,24 @@ class Signature:
     def __init__(self, function: Function, name: str, is_supplied: Callable[[Any], bool]) -> None:
         source = inspect.unwrap(function.func if isinstance(function, partial) else function)
         parameters = list(inspect.signature(function).parameters.values())
-        self.is_a_method = bool(parameters) and parameters[0].name in ("self", "cls")
-        self._signature = inspect.Signature(parameters[1:] if self.is_a_method else parameters)
-        bound = function.keywords if isinstance(function, partial) else {}
-        self._parameters = [it for it in self._signature.parameters.values() if it.name not in bound]
-        hints = _hints(source, self._parameters)
-        self.supplied = {key: hint for key, hint in hints.items() if is_supplied(hint)}
-        self.description, notes = _split_docstring(inspect.getdoc(source) or "", self._signature.parameters)
+        is_in_a_class = re.search(r"\w\.\w+$", getattr(source, "__qualname__", ""))
+        self.is_a_method = bool(is_in_a_class and parameters and parameters[0].name in ("self", "cls"))
+        self._bound = set(function.keywords if isinstance(function, partial) else ())
+        self._parameters = [it for it in parameters[self.is_a_method :] if it.name not in self._bound]
+        code = source if inspect.isroutine(source) or inspect.isclass(source) else source.__call__
+        hints = _hints(code, self._parameters)
+        self.supplied = {key: kind for key, hint in hints.items() if is_supplied(kind := _bare(hint))}
+        docstring = inspect.getdoc(source) or (inspect.ismethod(code) and code.__doc__) or ""
+        self.description, notes = _split_docstring(docstring, [it.name for it in parameters])
 
         # Under an alias, a parameter may be called `schema` or `_id`, which a pydantic field may not.
         self._names: dict[str, str] = {}
         fields: dict[str, Any] = {}
         config = ConfigDict(extra="forbid")
-        for parameter in (it for it in self._parameters if it.name not in self.supplied):
-            hint = hints.get(parameter.name, Any)
+        for parameter, hint in _unpacked(self._parameters, hints):
             if parameter.kind is Parameter.VAR_KEYWORD:
                 fields["__pydantic_extra__"], config["extra"] = dict[str, hint], "allow"  # type: ignore[valid-type]
-            else:
+            elif parameter.name not in self.supplied:
                 self._names[key := f"field_{len(fields)}"] = parameter.name
                 fields[key] = _field(parameter, hint, notes.get(parameter.name))
         self._model = create_model(name, __config__=config, **fields)
@@ -57,7 +60,10 @@ class Signature:
     def parse(self, input: dict[str, Any]) -> dict[str, Any]:
         """Validate arguments as the JSON that they are, in which even a strict date is a string."""
         parsed = self._model.model_validate_json(to_json(input))
-        return (parsed.model_extra or {}) | {name: getattr(parsed, key) for key, name in self._names.items()}
+        if taken := (parsed.model_extra or {}).keys() & self._bound:
+            raise ValueError(f"{', '.join(sorted(taken))} can't be given")
+        values = {name: getattr(parsed, key) for key, name in self._names.items()}
+        return (parsed.model_extra or {}) | {name: value for name, value in values.items() if value is not _LEFT_OUT}
 
     def spread(self, values: Mapping[str, Any]) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """The values as positional and keyword arguments. They go by name, unless some parameter can't."""
@@ -80,15 +86,44 @@ def _hints(source: Function, parameters: Sequence[Parameter]) -> dict[str, Any]:
     while frame := frame and frame.f_back:
         if getattr(source, "__qualname__", "").startswith(f"{frame.f_code.co_qualname}."):
             nearby = {**frame.f_locals, **nearby}
+    for owner in reversed(type(getattr(source, "__self__", None)).__mro__):
+        nearby = {name: value for name, value in vars(owner).items() if isinstance(value, type)} | nearby
     module = getattr(source, "__globals__", None) or vars(inspect.getmodule(source) or SimpleNamespace())
     return get_type_hints(SimpleNamespace(__annotations__=annotations), module, nearby, include_extras=True)
+
+
+def _bare(hint: Any) -> Any:
+    """A type without its metadata and parameters, and without None beside it."""
+    if get_origin(hint) is Annotated:
+        return _bare(get_args(hint)[0])
+    options = [it for it in get_args(hint) if it is not NoneType] if get_origin(hint) in (Union, UnionType) else []
+    return _bare(options[0]) if len(options) == 1 else get_origin(hint) or hint
+
+
+def _unpacked(parameters: Sequence[Parameter], hints: Mapping[str, Any]) -> Iterator[tuple[Parameter, Any]]:
+    """Each parameter with its type. `**options: Unpack[Options]` stands for the keys of that."""
+    for parameter in parameters:
+        hint = hints.get(parameter.name, Any)
+        if parameter.kind is Parameter.VAR_KEYWORD and get_origin(hint) in (Unpack, typing_extensions.Unpack):
+            [keys] = get_args(hint)
+            for name, kind in get_type_hints(keys, include_extras=True).items():
+                default = (
+                    Parameter.empty if name in keys.__required_keys__ else Field(default_factory=lambda: _LEFT_OUT)
+                )
+                kind = get_args(kind)[0] if get_origin(kind) in (Required, NotRequired) else kind
+                yield Parameter(name, Parameter.KEYWORD_ONLY, default=default), kind
+        else:
+            yield parameter, hint
 
 
 def _field(parameter: Parameter, hint: Any, note: str | None) -> Any:
     info = Field(alias=parameter.name, description=note) if note else Field(alias=parameter.name)
     if parameter.kind is Parameter.VAR_POSITIONAL:
         return Annotated[list[hint], info], []
-    return Annotated[hint, info] if parameter.default is Parameter.empty else (Annotated[hint, info], parameter.default)
+    # Of two settings the later counts, and that must be the user's own.
+    kind, *metadata = get_args(hint) if get_origin(hint) is Annotated else [hint]
+    described: Any = Annotated[kind, info, *metadata]
+    return described if parameter.default is Parameter.empty else (described, parameter.default)
 
 
 def _split_docstring(docstring: str, names: Collection[str]) -> tuple[str, dict[str, str]]:
@@ -109,10 +144,15 @@ def result_as_text(value: Any) -> str:
 
 
 def _in_full(value: Any) -> Any:
+    if type(value).__module__.startswith("pandas") and hasattr(value, "to_json"):
+        # Its `to_dict` keeps only one of the rows that share a label.
+        return json.loads(value.to_json(orient="split", date_format="iso", double_precision=15, default_handler=str))
+    if getattr(getattr(value, "dtype", None), "kind", "") in ("M", "m"):  # NumPy's times would become integers.
+        return value.astype(str).tolist()
     for name in _CONVERSIONS:
         if callable(convert := getattr(value, name, None)):
             return convert()
-    if isinstance(value, Mapping):
+    if hasattr(value, "keys") and hasattr(value, "__getitem__"):
         return dict(value)
     if isinstance(value, Iterable):
         return list(value)

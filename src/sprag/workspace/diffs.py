@@ -16,7 +16,7 @@ from sprag.workspace.boundary import is_secret
 from sprag.workspace.objects import quoted
 from sprag.workspace.tree import Blobs, with_contents
 
-_LARGEST_SHOWN = 1_000_000
+_LARGEST_SHOWN = 8_000_000
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class FileDiff:
 
 def diffs(blobs: Blobs, changes: Sequence[Change], shown: range | None = None) -> Iterator[FileDiff]:
     """The changes for a person to read. Secret, binary and large files are only named, as are those not `shown`."""
-    listed = [change for change in changes if not (change.of_a_folder and change.reversible)]
+    listed = worth_listing(changes)
     shown = range(len(listed)) if shown is None else shown
     contents = with_contents(listed[shown.start : shown.stop], blobs)
     for position, change in enumerate(listed):
@@ -40,6 +40,10 @@ def diffs(blobs: Blobs, changes: Sequence[Change], shown: range | None = None) -
         status: Literal["added", "deleted", "modified"]
         status = "added" if change.before is None else "deleted" if change.after is None else "modified"
         yield FileDiff(change.path, status, _header(change) + body)
+
+
+def worth_listing(changes: Sequence[Change]) -> list[Change]:
+    return [change for change in changes if not (change.of_a_folder and change.reversible)]
 
 
 def why_not_shown(change: Change, before: bytes, after: bytes) -> str:

@@ -103,7 +103,7 @@ def _tools(run: Run, connections: Sequence[Connection]) -> Iterator[Tool]:
             schema, renamed = adapted(offered.input_schema)
             definition = {"name": name, "description": description, "input_schema": schema}
             tool = Tool.from_schema(definition, partial(connection.call, run.journal, original, renamed))
-        except ValueError as error:
+        except (ValueError, TypeError, AttributeError) as error:  # A schema may be any JSON at all.
             run.notify(f"The tool {original} of the MCP server {server} is left out. {error}")
             continue
         read_only = bool(hints and hints.read_only_hint)

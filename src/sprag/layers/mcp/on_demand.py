@@ -70,7 +70,8 @@ def unwrapped(run: Run, reply: Reply) -> Reply:
             return call
         input = as_meant(call.input, _USE.spec.input_schema)
         name, arguments = input.get("name"), input.get("arguments") or {}
-        if isinstance(name, str) and can_be_found(run, name) and isinstance(arguments, dict):
+        is_well_formed = isinstance(arguments, dict) and input.keys() <= {"name", "arguments"}
+        if is_well_formed and isinstance(name, str) and can_be_found(run, name):
             return replace(call, name=name, input=arguments, via=call.name)
         return call
 

@@ -3,7 +3,7 @@
 import { api, runPath } from "./api.js";
 import { counted, fill, folded, guarded, h, spelledOut, toast } from "./dom.js";
 
-const MODES = { 100644: "an ordinary file", 100755: "an executable file", 120000: "a symbolic link" };
+const MODES = { 40: "a folder", 100644: "an ordinary file", 100755: "an executable file", 120000: "a symbolic link" };
 const OPEN_AT_FIRST = 500;
 
 export function diffView(diff) {
@@ -12,10 +12,12 @@ export function diffView(diff) {
   const notes = head.map((line) => {
     const [, what, mode] = line.match(/^(new file|deleted file|old|new) mode (\d+)$/) ?? [];
     if (!what) return line;
-    const kind = MODES[mode] ?? `of mode ${mode.slice(-3)}`;
+    const kind = MODES[mode] ?? MODES[Number(mode.slice(0, 3))] ?? `of mode ${mode.slice(-3)}`;
     return { "new file": mode === "100644" ? lines.length === 1 && "It is empty." : `It is ${kind}.`, new: `It is now ${kind}.` }[what];
   });
-  const body = first < 0 ? [] : lines.slice(first).map((line) => h(kinds[line[0]] ?? "", spelledOut(line)));
+  const hunks = first < 0 ? [] : lines.slice(first), endings = new Set(hunks.filter((line) => /^[-+ ]/.test(line)).map((line) => line.endsWith("\r")));
+  // Where the line endings differ, they are a part of the change.
+  const body = hunks.map((line) => h(kinds[line[0]] ?? "", spelledOut(endings.size > 1 ? line.replace(/\r$/, "␍") : line)));
   return h("pre.diff", notes.filter(Boolean).map((note) => h(".warn", note)), body);
 }
 
@@ -29,7 +31,7 @@ async function allChanges(id) {
   return changes;
 }
 
-// `update` takes the run as it now is, and the number of its latest change.
+// `update` takes the run as it now is, and the numbers of its latest change and of its latest applying.
 export function reviewChanges(id, onApplied) {
   let shown, run, version = 0;
   const title = h("h2", "Changes"), files = h(".files", h("p.quiet", "Loading…")), state = h("p.grow", { role: "status" });
@@ -40,6 +42,7 @@ export function reviewChanges(id, onApplied) {
     const file = ({ path, status, diff }, index) => folded(".file", [h("b", status), h("span", spelledOut(path))], () => diffView(diff), index < OPEN_AT_FIRST);
     fill(title, `Changes to ${counted(shown.total, "file")}`);
     fill(files, shown.left.length > 0 && h("p.warn", `These would not be applied, because they are large, secret or ignored, or may have been moved into such a place: ${shown.left.join(", ")}.`),
+      shown.folders.length > 0 && h("p.quiet", `These folders change too, with no file in them: ${shown.folders.join(", ")}.`),
       shown.total ? shown.files.map(file) : h("p.quiet", run.served ? "There is nothing left to apply." : "No file has changed."));
     draw();
     files.focus();
@@ -70,10 +73,11 @@ export function reviewChanges(id, onApplied) {
   const dialog = h("dialog.review", { "aria-label": "Changes", onclose: () => dialog.remove() }, title, files, h(".row", state, close, again, apply));
   document.body.append(dialog);
   dialog.showModal();
-  load();
-  const update = (latest, number) => {
+  const update = (latest, number, applied) => {
     [run, version] = [latest, number];
-    if (shown) draw();
+    if (shown && applied > shown.version) dialog.close();
+    else if (shown) draw();
+    else load();
   };
   return { update, close: () => dialog.close() };
 }

@@ -14,6 +14,7 @@ function card(content) {
   }, (text) => fill(problem, text));
   const { onsubmit, children } = content(action);
   const element = h("form.card.question", { tabindex: -1, onsubmit }, children, problem), buttons = element.querySelectorAll("button");
+  requestAnimationFrame(() => element.scrollHeight > element.clientHeight + 20 && element.firstChild.after(h("p.warn", "This is long. Scroll to its end to answer.")));
   buttons.forEach((button) => (button.disabled = true));
   setTimeout(() => buttons.forEach((button) => (button.disabled = false)), SETTLING);
   return element;
@@ -24,6 +25,9 @@ function card(content) {
 export function questionCard(asked, order, message) {
   const isAQuestion = asked.kind === "question", label = isAQuestion ? "Your answer" : "If you deny it: why, or what to do instead";
   const field = h("textarea", { "aria-label": label, placeholder: label, rows: 1, "data-write": isAQuestion, onkeydown: sendsOnCtrlEnter });
+  const draft = `sprag-answer-${asked.run}-${asked.seq}`;
+  field.value = sessionStorage.getItem(draft) ?? "";
+  field.addEventListener("input", () => sessionStorage.setItem(draft, field.value));
   const approve = (scope) => order("approvals", { approve: true, scope, question: asked.seq });
   async function say() {
     const source = field.value.trim() ? field : message.field, text = source.value;

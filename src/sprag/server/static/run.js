@@ -13,7 +13,7 @@ const isOpen = (run) => [...AT_WORK, "waiting"].includes(run.status);
 
 export async function runPage(main, { signal, info, id, options }) {
   const path = runPath(id);
-  let run = await api(path, { signal }), drawn = "", asking, stale = false, version = 0, review;
+  let run = await api(path, { signal }), drawn = "", asking, stale = false, version = 0, applied = 0, ending = 0, review, isSteering = false;
   const isOurs = !run.parent && !run.is_a_trial;
   const trace = new Trace(id, signal, { learn: info.can_learn && isOurs && ((step) => learnFrom(id, step)), wanted: Number(options.step) });
 
@@ -25,12 +25,15 @@ export async function runPage(main, { signal, info, id, options }) {
     }
   }
   const message = composer(id, "Message", "Send", async (text, key) => {
-    await order("messages", { text, only_steer: true }, key);
+    await order("messages", { text, only_steer: isSteering || isOpen(run) }, key);
+    isSteering = false;
     end.follow();
   });
+  // What was begun as steering stays that, even if the run ends before it is sent.
+  message.field.addEventListener("beforeinput", () => message.field.value || (isSteering = isOpen(run)));
   function showChanges() {
     review = reviewChanges(id, refresh);
-    review.update(run, version);
+    review.update(run, version, applied);
   }
   signal.addEventListener("abort", () => review?.close());
 
@@ -52,7 +55,7 @@ export async function runPage(main, { signal, info, id, options }) {
     fill(status, badge(run.status, run.unchecked));
     refill(controls, bar,
       !run.is_a_trial && button(run.can_apply && run.status === "completed" ? ".primary" : "", run.can_apply ? "Review and apply" : "Changes", showChanges),
-      isOurs && run.planning && run.status === "completed" && button(".primary", "Carry out the plan", () => order("approvals", { approve: true, question: 0 })),
+      isOurs && run.planning && run.status === "completed" && button(".primary", "Carry out the plan", () => order("approvals", { approve: true, question: ending })),
       isOurs && isOpen(run) && button("", "Cancel", () => order("cancel")),
       isOurs && canResume && button("", "Resume", () => order("resume")));
   }
@@ -76,16 +79,13 @@ export async function runPage(main, { signal, info, id, options }) {
     const isInUse = message.field.value || document.activeElement === message.field;
     message.field.placeholder = isOpen(run) ? "Steer the agent" : "Continue, with a fresh allowance";
     message.hidden = !isOurs || run.model.startsWith("workflow:") || (run.question?.kind === "question" && !isInUse);
-    review?.update(run, version);
+    review?.update(run, version, applied);
   }
 
   const fetchRun = guarded(async () => {
     while (stale) {
       stale = false;
-      run = await api(path, { signal }).catch((error) => {
-        stale = true;
-        throw error;
-      });
+      run = await api(path, { signal });
       draw();
     }
   }, () => {});
@@ -93,7 +93,9 @@ export async function runPage(main, { signal, info, id, options }) {
     stale = true;
     fetchRun();
   }
-  addEventListener("connected", ({ detail }) => detail && fetchRun(), { signal });
+  // Some changes record no event, such as the death of the run's process.
+  const looking = setInterval(() => document.hidden || refresh(), 2000);
+  signal.addEventListener("abort", () => clearInterval(looking));
 
   const latest = h("button.latest", { hidden: true, onclick: () => end.follow() }, "↓ Follow");
   draw();
@@ -103,7 +105,10 @@ export async function runPage(main, { signal, info, id, options }) {
   if (isOpen(run) && !options.step) end.follow();
   follow(id, signal, (events) => {
     events.forEach((event) => trace.add(event));
-    version = events.findLast((event) => ["files_changed", "applied"].includes(event.type))?.seq ?? version;
+    const latestOf = (type) => events.findLast((event) => event.type === type);
+    [applied, ending] = [latestOf("applied")?.seq ?? applied, latestOf("run_ended")?.seq ?? ending];
+    version = Math.max(version, applied, latestOf("files_changed")?.seq ?? 0);
+    if (latestOf("answered")?.text === message.field.value) message.write("");
     if (search.value) filter();
     trace.showWanted();
     if (events.some((event) => event.seq)) refresh();

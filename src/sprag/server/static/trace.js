@@ -271,8 +271,10 @@ export class Trace {
 
   on_run_ended({ status, reason, output, unchecked, markdown }) {
     if (status === "waiting") return;
+    if (status === "cancelled" && !this.step) this.ending?.remove();
     const answer = status === "completed" && !this.step && output != null && h(".card", h(".quiet", "Result"), prose(asText(output), markdown));
     this.outside(h(`.aside.${status}`, status === "completed" ? (unchecked ? "Completed, unchecked: no stop check passed this work." : "Completed.") : `${status[0].toUpperCase()}${status.slice(1)}: ${reason}`));
+    this.ending = status === "cancelled" ? this.element.lastChild : null;
     if (answer) this.element.append(answer);
   }
 }
