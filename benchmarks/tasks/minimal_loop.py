@@ -6,9 +6,8 @@ are copies of Sprag's first ones, and its errors are the shell's. It records its
 
 from sprag import Agent, Layer, ToolResult
 from sprag.core.events import CallFinished, Replied
-from sprag.core.layer import stack
 from sprag.core.messages import Request, ToolSpec
-from sprag.core.steps import call_model
+from sprag.core.steps import call_model, stack
 from sprag.layers.budget import Budget
 
 

@@ -13,11 +13,10 @@ from sprag.checks.people import resumption
 from sprag.core.effects import merged
 from sprag.core.events import FilesChanged, ModelCalled, RunEnded, RunResumed, RunStarted, Scope
 from sprag.core.history import Summary
-from sprag.core.layer import stack
 from sprag.core.protocols import Workspace
 from sprag.core.run import Listener, Run
 from sprag.core.runner import Output, Result, checked_message
-from sprag.core.steps import call_model
+from sprag.core.steps import call_model, stack
 from sprag.errors import Conflict, RunBusy, RunCancelled, UsageError
 from sprag.journal import SqlJournal
 from sprag.journal.feed import Feed, Row

@@ -1,6 +1,7 @@
 import os
 from datetime import date
 
+from support.rules import without_cache_marks
 from support.server import use
 
 from sprag import Agent
@@ -44,7 +45,7 @@ def test_it_shares_one_message_with_the_task_and_is_the_same_after_a_resume(mode
     server.script(use("write_file", path="second.txt", content=""), "Done.", "Done again.")
     Agent(model, workspace=workspace).run_sync("Go.", id="r")
     Agent(model, workspace=workspace).resume_sync("r", "Again.")
-    first, *_, last = (request.get("messages") or request["input"] for request in server.requests)
+    first, *_, last = (without_cache_marks(it.get("messages") or it["input"]) for it in server.requests)
     assert [message["role"] for message in first].count("user") == 1
     assert ("./first.txt" in str(first[-1]), "Task: Go." in str(first[-1]), last[: len(first)]) == (True, True, first)
 

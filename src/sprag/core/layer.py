@@ -2,14 +2,10 @@
 
 import re
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 from sprag.core.messages import Call, Reply, Request, ToolResult
 from sprag.core.run import Run, Setup
-
-In = TypeVar("In")
-Out = TypeVar("Out")
-
 
 NextRun = Callable[[Run, Setup], Awaitable[Any]]
 NextModel = Callable[[Run, Request], Awaitable[Reply]]
@@ -53,16 +49,3 @@ def inheriting(own: Sequence[Layer], parents: Sequence[Layer]) -> tuple[Layer, .
     """A child's layers. Those that it inherits go innermost, where they see what really runs."""
     passed_on = [layer for layer in parents if layer.inherited]
     return (*(layer for layer in own if layer not in passed_on), *passed_on)
-
-
-def stack(
-    wrappers: Sequence[Callable[[Run, In, Callable[[Run, In], Awaitable[Out]]], Awaitable[Out]]],
-    innermost: Callable[[Run, In], Awaitable[Out]],
-) -> Callable[[Run, In], Awaitable[Out]]:
-    """Nest the wrappers around a function, the first one outermost."""
-    if not wrappers:
-        return innermost
-    outermost, inner = wrappers[0], stack(wrappers[1:], innermost)
-    if getattr(outermost, "__func__", None) in vars(Layer).values():
-        return inner  # it would only pass the call on
-    return lambda run, value: outermost(run, value, inner)

@@ -4,10 +4,18 @@ import asyncio
 from typing import Any
 
 from sprag.core.events import Replied
-from sprag.core.layer import stack
 from sprag.core.messages import Request
 from sprag.core.run import Run, Setup
-from sprag.core.steps import answer_call, call_model, call_tool, freeze_prompt, next_batch, normalize_reply, read_answer
+from sprag.core.steps import (
+    answer_call,
+    call_model,
+    call_tool,
+    freeze_prompt,
+    next_batch,
+    normalize_reply,
+    read_answer,
+    stack,
+)
 
 
 async def loop(run: Run, setup: Setup) -> Any:

@@ -10,11 +10,10 @@ from pydantic_core import to_json
 from typing_extensions import TypeVar
 
 from sprag.core.events import ChildEnded, ChildStarted, RunEnded, RunQueued, RunResumed, RunStarted
-from sprag.core.layer import stack
 from sprag.core.loop import loop
 from sprag.core.messages import Call, Message, ModelError, Usage
 from sprag.core.run import Run, Setup
-from sprag.core.steps import read_answer
+from sprag.core.steps import read_answer, stack
 from sprag.errors import BudgetSpent, RunBusy, RunError, RunFailed, RunPaused, RunWaiting, ToolError, UsageError
 from sprag.util.text import clean
 

@@ -4,23 +4,26 @@ import asyncio
 import re
 import secrets
 import time
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from sprag.core.events import CallFinished, CallStarted, ModelCalled, PrefixStarted, TextDelta
 from sprag.core.history import History
-from sprag.core.layer import NextTool
+from sprag.core.layer import Layer, NextTool
 from sprag.core.messages import Call, ModelError, Reply, Request, ToolResult
 from sprag.core.run import Run, Setup
 from sprag.errors import NotAnAnswer, RunError, RunPaused, RunStopped, ToolError
 from sprag.util.schemas import explain
 from sprag.util.text import clip
 
+In = TypeVar("In")
+Out = TypeVar("Out")
 MAX_RESULT = 50_000
 MAX_BATCH = 32
 OUTCOME_UNKNOWN = (
@@ -37,6 +40,19 @@ CUT_OFF = (
     "Your reply was cut off at the output limit, so none of its calls ran. "
     "Write less at once: make one call at a time, and build a large file in several parts."
 )
+
+
+def stack(
+    wrappers: Sequence[Callable[[Run, In, Callable[[Run, In], Awaitable[Out]]], Awaitable[Out]]],
+    innermost: Callable[[Run, In], Awaitable[Out]],
+) -> Callable[[Run, In], Awaitable[Out]]:
+    """Nest the wrappers around a function, the first one outermost."""
+    if not wrappers:
+        return innermost
+    outermost, inner = wrappers[0], stack(wrappers[1:], innermost)
+    if getattr(outermost, "__func__", None) in vars(Layer).values():
+        return inner  # it would only pass the call on
+    return lambda run, value: outermost(run, value, inner)
 
 
 def freeze_prompt(run: Run, setup: Setup) -> None:

@@ -15,8 +15,8 @@ from pydantic import PydanticUserError, ValidationError
 from sprag.core.effects import Effect
 from sprag.core.messages import Call, ToolResult, ToolSpec
 from sprag.errors import ToolError, UsageError
-from sprag.util.functions import Function, Signature, result_as_text
-from sprag.util.schemas import as_meant, explain, parameters_of
+from sprag.util.functions import Function, Signature, as_meant, result_as_text
+from sprag.util.schemas import explain, parameters_of
 
 # asyncio's own pool has a handful of threads, too few for tools that wait on the network side by side.
 _threads = ThreadPoolExecutor(max_workers=256, thread_name_prefix="sprag-tool")

@@ -160,8 +160,8 @@ class SqlJournal(ABC):
     ) -> list[Summary]:
         scopes = {name: value for name, value in (("project", project), ("queue", queue)) if value is not None}
         words = re.sub(r"[\\%_]", r"\\\g<0>", search.lower().replace("\0", "")).split()
-        # The id comes first, and a short word would be in most ids by chance.
-        patterns = [f"%{word}%" if len(word) > 3 else f"% %{word}%" for word in words]
+        # A short number would be in most ids and models' names by chance, so it must start a word.
+        patterns = [f"% {word}%" if re.fullmatch(r"\d{1,3}", word) else f"%{word}%" for word in words]
         last = older_than and older_than.started and [older_than.started.timestamp(), older_than.id]
         conditions: dict[str, Any] = {
             f"({' OR '.join(f'{name} = ?' for name in scopes)})": list(scopes.values()),

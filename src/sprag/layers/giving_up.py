@@ -4,10 +4,10 @@ import re
 from typing import Any, Literal
 
 from sprag.core.events import Event, HookRan
-from sprag.core.layer import Layer, NextRun, stack
+from sprag.core.layer import Layer, NextRun
 from sprag.core.messages import Note, Request, Results
 from sprag.core.run import Run, Setup
-from sprag.core.steps import call_model
+from sprag.core.steps import call_model, stack
 from sprag.errors import GaveUp
 from sprag.util.text import clip
 

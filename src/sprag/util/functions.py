@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from inspect import Parameter
 from types import NoneType, SimpleNamespace, UnionType
@@ -12,7 +13,7 @@ from typing import Annotated, Any, NotRequired, Required, Union, Unpack, get_arg
 import docstring_parser
 import typing_extensions
 from pydantic import ConfigDict, Field, create_model
-from pydantic_core import to_json, to_jsonable_python
+from pydantic_core import from_json, to_json, to_jsonable_python
 
 from sprag.util.schemas import tidy_schema
 
@@ -168,3 +169,28 @@ def takes(function: Function, count: int) -> bool:
     except ValueError:  # Some built-in functions have no signature.
         return False
     return sum(it.kind < Parameter.VAR_POSITIONAL and it.default is Parameter.empty for it in parameters) >= count
+
+
+def _types(schema: Any) -> Iterator[str]:
+    """The types that a schema allows. A reference counts as an object."""
+    if not isinstance(schema, dict):
+        yield "any"
+    elif options := schema.get("anyOf") or schema.get("oneOf"):
+        for option in options:
+            yield from _types(option)
+    else:
+        named = schema.get("type", "object" if "$ref" in schema else "any")
+        yield from named if isinstance(named, list) else [named]
+
+
+def as_meant(input: Mapping[str, Any], schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Mend two slips that many models make: null for an argument to leave out, and a list or object as JSON text."""
+    meant = dict(input)
+    for name, value in input.items():
+        allowed = set(_types(schema.get("properties", {}).get(name)))
+        if value is None and not allowed & {"null", "any"} and name not in schema.get("required", ()):
+            del meant[name]
+        elif isinstance(value, str) and not allowed & {"string", "any"} and value.lstrip().startswith(("[", "{")):
+            with suppress(ValueError):
+                meant[name] = from_json(value, allow_inf_nan=False)
+    return meant

@@ -1,12 +1,10 @@
 """JSON schemas: tidying and inlining them, and putting a schema or a failure to fit one into words."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import from_json
 
 Schema = dict[str, Any]
 _BY_NAME = {"properties", "$defs", "definitions", "patternProperties"}
@@ -61,31 +59,6 @@ def target_of(reference: str, schema: Schema) -> Schema:
     except Unresolvable:
         raise ValueError(f"Its schema refers to {reference}, which is not in it.") from None
     return found if isinstance(found, dict) else {}
-
-
-def _types(schema: Any) -> Iterator[str]:
-    """The types that a schema allows. A reference counts as an object."""
-    if not isinstance(schema, dict):
-        yield "any"
-    elif options := schema.get("anyOf") or schema.get("oneOf"):
-        for option in options:
-            yield from _types(option)
-    else:
-        named = schema.get("type", "object" if "$ref" in schema else "any")
-        yield from named if isinstance(named, list) else [named]
-
-
-def as_meant(input: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
-    """Mend two slips that many models make: null for an argument to leave out, and a list or object as JSON text."""
-    meant = dict(input)
-    for name, value in input.items():
-        allowed = set(_types(schema.get("properties", {}).get(name)))
-        if value is None and not allowed & {"null", "any"} and name not in schema.get("required", ()):
-            del meant[name]
-        elif isinstance(value, str) and not allowed & {"string", "any"} and value.lstrip().startswith(("[", "{")):
-            with suppress(ValueError):
-                meant[name] = from_json(value, allow_inf_nan=False)
-    return meant
 
 
 def parameters_of(schema: dict[str, Any]) -> str:

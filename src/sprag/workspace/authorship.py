@@ -82,6 +82,10 @@ class Authorship:
         """The files that the agent wrote, of those that were there before."""
         return [name for name, written in self._written.items() if written.before and written.before.blob]
 
+    @property
+    def paths(self) -> list[str]:
+        return list(self._written)
+
     def is_settled(self, name: str) -> bool:
         return not self.guessed and name in self._written and self._written[name].settled is not None
 

@@ -31,7 +31,18 @@ from sprag.workspace.authorship import Authorship
 from sprag.workspace.boundary import Boundary
 from sprag.workspace.objects import Import, Objects
 from sprag.workspace.provenance import Provenance
-from sprag.workspace.tree import LARGEST_COPY, Scanner, Stamp, Tree, advance, born_before, large_entry, read_entry
+from sprag.workspace.tree import (
+    LARGEST_COPY,
+    Scanner,
+    Stamp,
+    Tree,
+    Watcher,
+    advance,
+    born_before,
+    can_be_watched,
+    large_entry,
+    read_entry,
+)
 
 FORMAT = 1
 _SCHEMA = """
@@ -98,8 +109,11 @@ class CheckpointStore:
         self._opened = time.time_ns()
         self._run_id = run_id
         self.boundary = boundary
-        self._scanner = Scanner(root, self._may_leave_out)
         self._held = ExitStack()
+        self._watcher = Watcher() if can_be_watched(root) else None
+        self._scanner = Scanner(root, self._may_leave_out, self._watcher)
+        # The files whose stamps are too fresh to be trusted.
+        self._unsure: set[str] = set()
         self._mutex = threading.Lock()
         self._stamps: dict[str, Stamp] = {}
         self._entries: Tree = {}
@@ -111,6 +125,8 @@ class CheckpointStore:
     def close(self) -> None:
         with self._mutex:
             self._held.close()
+            if self._watcher:
+                self._watcher.close()
 
     @cached_property
     def _db(self) -> sqlite3.Connection:
@@ -286,11 +302,13 @@ class CheckpointStore:
             self.pin(authorship.names)
         if jobs:
             jobs.settle() if self.by_jobs else self.pin(jobs.names)
-        stamps, skipped = self._scanner.scan(self._stamps)
-        known = self._stamps
-        suspects = [] if stamps == known else [name for name, stamp in stamps.items() if known.get(name) != stamp]
-        suspects = sorted({*suspects, *(known.keys() - stamps.keys()), *(skipped ^ self._skipped)} - {""})
-        changes = self._commit(suspects, stamps, skipped) if suspects or commit_anyway else []
+        # A write through a memory map is not heard of, nor is a new link's other name.
+        written = [name for notes in (authorship, jobs) if notes for name in notes.paths]
+        found, skipped = self._scanner.changes(self._stamps, [*self._unsure, *written]), self._scanner.skipped
+        found = {name: self._stamps.get(name) for name in (skipped ^ self._skipped) - {""}} | found
+        self._unsure |= found.keys()  # If this checkpoint fails, the next looks at them again.
+        stamps = {name: stamp for name, stamp in found.items() if stamp}
+        changes = self._commit(sorted(found), stamps, skipped, commit_anyway)
 
         advance(self._entries, changes)
 
@@ -305,7 +323,7 @@ class CheckpointStore:
             findings = _findings.dump_json((own, authorship.git, authorship.guessed)).decode()
             self._set(f"findings {run_id}", f"{token} {findings}")
             self._set("under way", "")
-        self._remember(suspects, stamps, began)
+        self._remember(found, began)
         self._skipped, self.authorship = skipped, None
         if not after_a_crash:
             names = {change.name for change in (*own, *by_jobs)}
@@ -354,7 +372,12 @@ class CheckpointStore:
         own = [change for change in own if change.name in seen_anyway or not change.name.startswith(unseen)]
         if after_a_crash:
             died = (self.folder / "alive").stat().st_mtime_ns + _GRACE_NS
-            own = [it for it in own if authorship.is_settled(it.name) or stamps.get(it.name, _UNSURE)[2] <= died]
+            own = [
+                it
+                for it in own
+                if authorship.is_settled(it.name)
+                or (stamps.get(it.name) or self._stamps.get(it.name, _UNSURE))[2] <= died
+            ]
         if not any(os.path.basename(folder) != ".git" for folder in self._skipped):
             return own
         copied = {change.before.blob for change in own if change.before}
@@ -364,18 +387,17 @@ class CheckpointStore:
         moved = born_before(self.root, arrived, begun)
         return [replace(change, moved_in=True) if change.name in moved else change for change in own]
 
-    def _commit(self, suspects: Sequence[str], stamps: dict[str, Stamp], skipped: set[str]) -> list[Change]:
-        ref = run_ref(self._run_id)
-        has_ref = self.objects.has(ref) if self._has_ref is None else self._has_ref
+    def _commit(self, names: Sequence[str], stamps: dict[str, Stamp], skipped: set[str], anyway: bool) -> list[Change]:
+        ref, changes = run_ref(self._run_id), []
         with self.objects.importing() as stream:
-            changes = []
-            for name in suspects:
+            for name in names:
                 entry = self._entry(name, stamps[name], name in skipped, stream) if name in stamps else None
                 if entry != self._entries.get(name):
                     changes.append(Change.of(name, self._entries.get(name), entry))
-            tree = stream.commit(ref, has_ref, self._fact("tree"), changes)
-        self._has_ref = True
-        self._set("tree", tree)
+            if changes or anyway:
+                has_ref = self.objects.has(ref) if self._has_ref is None else self._has_ref
+                tree, self._has_ref = stream.commit(ref, has_ref, self._fact("tree"), changes), True
+                self._set("tree", tree)
         return changes
 
     def _entry(self, name: str, stamp: Stamp, skipped: bool, stream: Import) -> Entry:
@@ -394,19 +416,20 @@ class CheckpointStore:
             return large_entry((self.root / name).lstat())
         return Entry(mode, skipped="gone")
 
-    def _remember(self, suspects: Sequence[str], stamps: dict[str, Stamp], began: int) -> None:
-        for name in suspects:
-            if name not in stamps:
+    def _remember(self, found: dict[str, Stamp | None], began: int) -> None:
+        self._unsure, rows = set(), []
+        for name, stamp in found.items():
+            if stamp is None:
+                self._stamps.pop(name, None)
                 self._db.execute("DELETE FROM seen WHERE path = ?", [os.fsencode(name)])
                 continue
             # A file written again within the clock's tick keeps its stamp, so a fresh one is read again next time.
-            changed = stamps[name][2]
-            if changed > began - (20_000_000 if changed % 1_000_000_000 else 2_000_000_000):
-                stamps[name] = _UNSURE
-            entry = self._entries[name]
-            data = marshal.dumps((stamps[name], (entry.mode, entry.blob, entry.skipped)), 2)
-            self._db.execute("INSERT OR REPLACE INTO seen VALUES (?, ?)", [os.fsencode(name), data])
-        self._stamps = stamps
+            if stamp[2] > began - (20_000_000 if stamp[2] % 1_000_000_000 else 2_000_000_000):
+                stamp = _UNSURE
+                self._unsure.add(name)
+            self._stamps[name], entry = stamp, self._entries[name]
+            rows.append((os.fsencode(name), marshal.dumps((stamp, (entry.mode, entry.blob, entry.skipped)), 2)))
+        self._db.executemany("INSERT OR REPLACE INTO seen VALUES (?, ?)", sorted(rows))
 
     def _may_leave_out(self, name: str, only_if_ignored: bool) -> bool:
         if self.repository.tracks([self.root / name]):

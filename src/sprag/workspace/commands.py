@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import socket
-import subprocess
 import tempfile
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -41,7 +40,7 @@ from sprag.workspace.git_settings import signing, write_git_settings
 from sprag.workspace.home import JAVA_OPTIONS, Home, for_no_terminal
 from sprag.workspace.proxy import Asker, Proxy
 from sprag.workspace.sandbox import choose_tier
-from sprag.workspace.sandbox.linux import Bubblewrap, Namespaces
+from sprag.workspace.sandbox.linux import Bubblewrap, KeptSandboxes, Namespaces
 from sprag.workspace.stand_ins import StandIns, is_dotenv
 from sprag.workspace.tool_folders import without_credentials
 from sprag.workspace.tracker import Tracker
@@ -155,6 +154,11 @@ class Shell:
         return None
 
     @cached_property
+    def _kept(self) -> KeptSandboxes:
+        assert isinstance(self.tier, Bubblewrap)
+        return self._held.enter_context(closing(KeptSandboxes(self.tier)))
+
+    @cached_property
     def home(self) -> Home:
         boundary, kept = self._boundary, private_folder(workspace_state(self._boundary.root) / "home")
         try:
@@ -225,31 +229,42 @@ class Shell:
     async def _start(self, call: Invocation, tier: Tier, policy: Policy, variables: Mapping[str, str]) -> Output:
         assert call.observer
         ours, theirs = socket.socketpair()
+        ours.setblocking(False)
         # The project's variables are set inside, since one such as LD_PRELOAD would also reach the supervisor.
         own = {} if OUTSIDE in call.permits else self.sandbox.variables
         exports = "".join(f"export {shlex.quote(f'{name}={value}')}; " for name, value in own.items())
-        with ours, ExitStack() as held:
-            source = held.enter_context(self._holding(exports + call.command)).fileno()
-            argv = [self._bash, "-c", _READ_AND_RUN.format(source), "bash", *call.args]
-            async with AsyncExitStack() as last, call.observer.observing() as (tracker, if_orphaned, more):
-                launch = held.enter_context(tier.wrap(argv, replace(policy, tracker=tracker)))
-                with theirs:
+        async with AsyncExitStack() as held:
+            held.enter_context(ours)
+            last = await held.enter_async_context(AsyncExitStack())
+            tracker, if_orphaned, more = await held.enter_async_context(call.observer.observing())
+            policy, env = replace(policy, tracker=tracker), {**variables, **more, **call.env}
+            with theirs, ExitStack() as passed:
+                source = passed.enter_context(self._holding(exports + call.command)).fileno()
+                argv = [self._bash, "-c", _READ_AND_RUN.format(source), "bash", *call.args]
+                stdin = passed.enter_context(self._holding(call.stdin))
+                pipes = [await _pipe(held, passed) for _ in range(2 if call.errors_apart else 1)]
+                streams = {0: stdin.fileno(), 1: pipes[0][1], 2: pipes[-1][1]}
+                if isinstance(tier, Bubblewrap) and tier.tracks_writes:
+                    sandbox = await held.enter_async_context(self._kept.lent(policy))
+                    sandbox.start(argv, policy, env, theirs.fileno(), streams | {source: source})
+                    call.pid = sandbox.pid
+                else:
+                    launch = held.enter_context(tier.wrap(argv, policy))
                     process = await asyncio.create_subprocess_exec(
                         *launch.supervised(theirs.fileno(), if_orphaned),
                         cwd=policy.folder,
-                        env={**variables, **more, **call.env},
-                        stdin=held.enter_context(self._holding(call.stdin)) if call.stdin else subprocess.DEVNULL,
-                        stdout=subprocess.PIPE,
-                        stderr=subprocess.PIPE if call.errors_apart else subprocess.STDOUT,
+                        env=env,
+                        stdin=streams[0],
+                        stdout=streams[1],
+                        stderr=streams[2],
                         pass_fds=[theirs.fileno(), source, *launch.descriptors, *launch.namespaces],
                         start_new_session=True,
                     )
-                call.pid = process.pid
-                ours.setblocking(False)
-                # The supervisor stays until all is put back, to do that itself if this process dies first.
-                last.push_async_callback(process.communicate)
-                last.callback(_tell_supervisor, ours, _STOP + _DISMISS)
-                return await _finish(process, ours, call)
+                    call.pid = process.pid
+                    # The supervisor stays until all is put back, to do that itself if this process dies first.
+                    last.push_async_callback(process.wait)
+                    last.callback(_tell_supervisor, ours, _STOP + _DISMISS)
+            return await _finish([reader for reader, _ in pipes], ours, call)
 
     def _hosts(self, permits: Collection[str]) -> list[str]:
         named = [it.removeprefix(HOST) for it in (*permits, *self._boundary.granted) if it.startswith(HOST)]
@@ -315,7 +330,8 @@ class Shell:
 
     @contextmanager
     def _holding(self, text: str) -> Iterator[IO[bytes]]:
-        with tempfile.TemporaryFile(dir=self._boundary.temporary) as file:
+        """A file to read the text from. Given an empty one, `rg` would search that and not the folder."""
+        with tempfile.TemporaryFile(dir=self._boundary.temporary) if text else open(os.devnull, "r+b") as file:
             file.write(text.encode(errors="replace"))
             file.seek(0)
             yield file
@@ -350,23 +366,34 @@ def _links_to(project: Path, policy: Policy) -> dict[Path, Path]:
     return {link: target for link, target in links.items() if not inside(link, shown)}
 
 
-async def _finish(process: asyncio.subprocess.Process, line: socket.socket, call: Invocation) -> Output:
+async def _pipe(held: AsyncExitStack, passed: ExitStack) -> tuple[asyncio.StreamReader, int]:
+    """The two ends of a pipe. The one to write to is closed with `passed`."""
+    (reading, writing), reader = os.pipe(), asyncio.StreamReader(limit=1 << 20)
+    passed.callback(os.close, writing)
+    protocol, file = asyncio.StreamReaderProtocol(reader), open(reading, "rb", buffering=0)  # noqa: SIM115
+    transport, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, file)
+    held.callback(transport.close)
+    return reader, writing
+
+
+async def _finish(pipes: Sequence[asyncio.StreamReader], line: socket.socket, call: Invocation) -> Output:
     """Wait for the shell to exit. However this ends, none of the command's processes is left."""
     out, errors, began = call.printed, Capture(), time.monotonic()
-    pipes = ((out, process.stdout), (errors, process.stderr))
-    reading = [asyncio.create_task(capture.read(pipe)) for capture, pipe in pipes if pipe]
-    done: Collection[object] = ()
+    reading = [asyncio.create_task(capture.read(pipe)) for capture, pipe in zip((out, errors), pipes, strict=False)]
+    # A command may close its output and go on, so only its exit code is the end, or else too much output.
+    exiting = asyncio.create_task(asyncio.get_running_loop().sock_recv(line, 16))
+    done = False
     try:
         while (
             not done
             and (left := began + call.timeout + (call.proxy.waited if call.proxy else 0) - time.monotonic()) > 0
         ):
-            done, _ = await asyncio.wait(
-                reading, timeout=min(max(left, 0.05), 3600), return_when=asyncio.FIRST_COMPLETED
-            )
+            awaited = [exiting, *(task for task in reading if not task.done())]
+            await asyncio.wait(awaited, timeout=min(max(left, 0.05), 3600), return_when=asyncio.FIRST_COMPLETED)
+            done = exiting.done() or max(out.size - out.taken, errors.size) >= MAX_OUTPUT
     finally:
         _tell_supervisor(line, _STOP)
-        status = await asyncio.get_running_loop().sock_recv(line, 16)
+        status = await exiting
         await asyncio.wait(reading, timeout=1)
         for task in reading:
             task.cancel()

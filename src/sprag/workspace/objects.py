@@ -6,10 +6,11 @@ import re
 import stat
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from sprag.core.effects import Change, Entry
 from sprag.errors import RunFailed
@@ -75,13 +76,18 @@ class Objects:
 
     @contextmanager
     def importing(self) -> Iterator["Import"]:
+        """git is started only if something is written."""
+        with ExitStack() as held:
+            yield Import(lambda: held.enter_context(self._fast_import()))
+
+    @contextmanager
+    def _fast_import(self) -> Iterator[subprocess.Popen[bytes]]:
         with (
             tempfile.TemporaryFile() as errors,
             self.git.start("fast-import", "--quiet", "--force", "--done", "--depth=0", errors=errors) as process,
         ):
-            assert process.stdin and process.stdout
             with suppress(BrokenPipeError):
-                yield Import(process.stdin, process.stdout)
+                yield process
             process.communicate()
             if process.returncode:
                 errors.seek(0)
@@ -91,9 +97,12 @@ class Objects:
 class Import:
     """One `git fast-import`: some blobs, then one commit."""
 
-    def __init__(self, writer: IO[bytes], reader: IO[bytes]) -> None:
-        self._writer = writer
-        self._reader = reader
+    def __init__(self, start: Callable[[], subprocess.Popen[bytes]]) -> None:
+        self._process = cache(start)
+
+    @property
+    def _writer(self) -> IO[bytes]:
+        return cast(IO[bytes], self._process().stdin)
 
     def blob(self, data: bytes) -> None:
         self._writer.write(b"blob\ndata %d\n%b\n" % (len(data), data))
@@ -112,7 +121,7 @@ class Import:
                 )
         self._writer.write(b"".join(lines) + b'ls ""\n\ndone\n')
         self._writer.flush()
-        answer = self._reader.readline().split()
+        answer = cast(IO[bytes], self._process().stdout).readline().split()
         return answer[2].decode() if len(answer) > 2 else ""
 
 

@@ -1,17 +1,13 @@
 """What a command finds in place of a hidden `.env`, so that Sprag learns when a program tries to load it."""
 
-import ctypes
-import os
-import struct
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from sprag.util.paths import private_folder
 from sprag.util.text import short_hash
+from sprag.workspace.tree import READ, Watcher
 
 TEXT = "# The sandbox hides this file.\n"
-_IN_ACCESS, _EVENT = 1, struct.Struct("iIII")
 
 
 def is_dotenv(path: Path) -> bool:
@@ -20,9 +16,7 @@ def is_dotenv(path: Path) -> bool:
 
 class StandIns:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._libc = folder, ctypes.CDLL(None)
-        self._inotify: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._watched: dict[int, Path] = {}
+        self._folder, self._watcher = folder, Watcher()
 
     def of(self, secrets: Sequence[Path]) -> dict[Path, Path]:
         """The stand-in for each of these files that has one."""
@@ -31,15 +25,11 @@ class StandIns:
             if not stand_in.exists():
                 private_folder(self._folder)
                 stand_in.write_text(TEXT)
-                self._watched[self._libc.inotify_add_watch(self._inotify, os.fsencode(stand_in), _IN_ACCESS)] = path
+                self._watcher.watch(stand_in, str(path), READ)
         return found
 
     def newly_read(self) -> set[Path]:
-        with suppress(OSError):
-            events = _EVENT.iter_unpack(os.read(self._inotify, _EVENT.size * 4096))
-            return {self._watched[watch] for watch, *_ in events if watch in self._watched}
-        return set()
+        return set(map(Path, self._watcher.news() or ()))
 
     def close(self) -> None:
-        with suppress(OSError):
-            os.close(self._inotify)
+        self._watcher.close()

@@ -47,7 +47,7 @@ class TreeSaver:
             self.root, lambda name, only_if_ignored: not (only_if_ignored or repository.tracks([self.root / name]))
         )
         scanner.oversized |= ignored
-        stamps, skipped = scanner.scan({name: stamp for name, (stamp, _) in self._known.items()})
+        stamps, skipped = scanner.scan({name: stamp for name, (stamp, _) in self._known.items()}), scanner.skipped
         if too_much := scanner.oversized - ignored:
             raise UsageError(f"{self.root} is too large to copy for each run. Move or ignore {min(too_much)}.")
         left = {name for name, stamp in stamps.items() if name in ignored or stamp[1] > LARGEST_COPY}

@@ -12,7 +12,7 @@ from sprag.core.messages import Call, Reply, ToolSpec
 from sprag.core.run import Run, Setup
 from sprag.core.tool import Tool
 from sprag.errors import ToolError
-from sprag.util.schemas import as_meant
+from sprag.util.functions import as_meant
 from sprag.util.text import clip
 
 NAMES = " The tools are: {names}"

@@ -1,17 +1,21 @@
 """The Linux tiers. bubblewrap shows only what is allowed; Landlock with seccomp needs nothing installed."""
 
+import asyncio
 import errno
+import marshal
 import os
 import socket
+import stat
 import subprocess
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
+from sprag.errors import ToolError
 from sprag.util.paths import inside
 from sprag.util.programs import script
 from sprag.workspace.boundary import Launch, Policy, Tier
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
 
 _ISOLATION = ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
 _HOLDER = script(Path(__file__).with_name("holder.py"))
+_MOST_KEPT = 3
 _LISTENING = "0A"
 _CONFINE = script(Path(__file__).with_name("confine.py"))
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty", "/dev/ptmx", "/dev/pts")
@@ -71,11 +76,14 @@ class Bubblewrap(Tier):
 
     @contextmanager
     def wrap(self, argv: Sequence[str], policy: Policy) -> Iterator[Launch]:
-        options = [*_ISOLATION, *(["--share-net"] if policy.network or policy.namespaces else []), *_mounts(policy)]
         with _own_unix_sockets_only(policy) as ruleset:
             inner = _confined(argv, policy, ruleset, internet=True)
-            argv = [self.program, *options, "--chdir", str(policy.folder), "--", *inner.argv]
+            argv = [*self.command(policy), "--chdir", str(policy.folder), "--", *inner.argv]
             yield Launch(argv, inner.descriptors, policy.namespaces)
+
+    def command(self, policy: Policy) -> list[str]:
+        network = ["--share-net"] if policy.network or policy.namespaces else []
+        return [self.program, *_ISOLATION, *network, *_mounts(policy)]
 
     def cannot_protect(self, policy: Policy) -> list[Path]:
         return [path for path in policy.protected if not _can_mount(path)]
@@ -115,6 +123,110 @@ def _mounts(policy: Policy) -> list[str]:
     for path in [*(path for path in mounts if mounts[path] == ["--tmpfs"]), Path("/")]:
         options += ["--remount-ro", str(path)]
     return options
+
+
+class KeptSandboxes:
+    """Sandboxes that have run a command and can run another, since a new one costs many times what a command does."""
+
+    def __init__(self, bubblewrap: Bubblewrap) -> None:
+        self._bubblewrap = bubblewrap
+        self._idle: list[tuple[object, KeptSandbox]] = []
+
+    @asynccontextmanager
+    async def lent(self, policy: Policy) -> AsyncIterator["KeptSandbox"]:
+        """A sandbox with just this policy's mounts, and nothing running in it."""
+        key = _what_is_mounted(policy)
+        sandbox = next((sandbox for mounted, sandbox in self._idle if mounted == key and sandbox.is_alive), None)
+        self._idle = [pair for pair in self._idle if pair[1] is not sandbox]
+        if sandbox is None:
+            sandbox = KeptSandbox(self._bubblewrap.command(policy), policy.namespaces)
+        try:
+            await sandbox.ready()
+            yield sandbox
+        except BaseException:
+            sandbox.close()
+            raise
+        self._idle.append((key, sandbox))
+        if len(self._idle) > _MOST_KEPT:
+            self._idle.pop(0)[1].close()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop()[1].close()
+
+
+def _what_is_mounted(policy: Policy) -> object:
+    """All that the mounts follow from. One is lost when its file is replaced, so this tells which file each path is."""
+
+    def identity(path: Path) -> tuple[object, ...]:
+        try:
+            status = os.stat(path)
+        except OSError:
+            return (path,)
+        return path, status.st_dev, status.st_ino, stat.S_ISDIR(status.st_mode) or status.st_ctime_ns, path.is_symlink()
+
+    groups = (policy.writable, policy.readable, policy.hidden, policy.protected, policy.views.values())
+    paths = [set(map(identity, group)) for group in groups]
+    return paths, policy.stand_ins, policy.links, policy.network, policy.namespaces
+
+
+class KeptSandbox:
+    """Its first process, in `confine.py`, starts each command and ends all that is left of it."""
+
+    def __init__(self, bubblewrap: Sequence[str], namespaces: Sequence[int]) -> None:
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._control.setblocking(False)
+        self._is_ready = False
+        # The source comes on stdin, so that `pgrep -f` in the sandbox finds no word of it.
+        first = [*_CONFINE[:-1], "exec(open(0).read())", str(theirs.fileno())]
+        with theirs, _in_memory(_CONFINE[-1].encode()) as source:
+            self._process = subprocess.Popen(
+                Launch([*bubblewrap, "--as-pid-1", "--chdir", "/", "--", *first], (), namespaces).supervised(),
+                pass_fds=[theirs.fileno(), *namespaces],
+                env={},
+                stdin=source,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    async def ready(self) -> None:
+        if not (self._is_ready or await asyncio.get_running_loop().sock_recv(self._control, 8)):
+            said = self._process.communicate()[1].decode(errors="replace").strip()
+            raise ToolError(f"The command did not run, because the sandbox could not be set up: {said}")
+        self._is_ready = True
+
+    def start(
+        self, argv: Sequence[str], policy: Policy, env: Mapping[str, str], line: int, descriptors: Mapping[int, int]
+    ) -> None:
+        """Start a command, with `descriptors` under the numbers of their keys. Its exit code comes on `line`."""
+        with _own_unix_sockets_only(policy) as ruleset:
+            confined = _confined(argv, policy, ruleset, internet=True)
+            given = {**descriptors, **{number: number for number in confined.descriptors}}
+            request = (list(given), str(policy.folder), dict(env), list(confined.argv[len(_CONFINE) :]))
+            with _in_memory(marshal.dumps(request)) as file:
+                socket.send_fds(self._control, [b"c"], [line, file.fileno(), *given.values()])
+
+    def close(self) -> None:
+        self._control.close()
+        if self.is_alive:
+            self._process.terminate()
+        self._process.wait()
+        assert self._process.stderr
+        self._process.stderr.close()
+
+
+@contextmanager
+def _in_memory(data: bytes) -> Iterator[IO[bytes]]:
+    with open(os.memfd_create("sprag"), "w+b") as file:
+        file.write(data)
+        file.seek(0)
+        yield file
 
 
 class Landlock(Tier):
