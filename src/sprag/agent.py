@@ -33,7 +33,8 @@ from sprag.errors import UsageError
 from sprag.journal import SqlJournal, open_journal
 from sprag.layers.ask_user import AskUser
 from sprag.layers.attachments import Attachments
-from sprag.layers.budget import MAX_STEPS, Budget
+from sprag.layers.attempts import Attempts
+from sprag.layers.budget import MAX_STEPS, Budget, is_spent
 from sprag.layers.circles import Circles
 from sprag.layers.compaction import Compaction
 from sprag.layers.delegate import Delegate
@@ -135,6 +136,7 @@ class Agent(Generic[Output]):
     With a `workspace` it also gets the sandboxed file and shell tools. Its Python `tools` run in this process,
     outside the sandbox. `layers` replaces the default list, and `without` drops layers or checks from it by name.
     `fallback` models take over, in order, from one that is out of service. `instructions` can be a function of the run.
+    With several `attempts`, a failed one is undone, and the model starts again.
     `name` and `description` are how other agents know this one, as one of their `tools` or `handoffs`.
     """
 
@@ -151,6 +153,7 @@ class Agent(Generic[Output]):
         effort: models.Effort | None = None,
         max_steps: int | None = None,
         max_cost: float | None = None,
+        attempts: int = 1,
         journal: Journal | str | Path | None = None,
         hooks: Sequence[Hook] = (),
         guards: Sequence[Guard | Callable[[Effect], Any]] = (),
@@ -169,6 +172,9 @@ class Agent(Generic[Output]):
             raise UsageError("`model` is one model. Give the others as fallback=[...].")
         if settings and "options" not in settings:
             raise UsageError(NOT_SETTINGS)
+        if not (isinstance(attempts, int) and attempts >= 1):
+            raise UsageError(f"attempts must be a whole number above zero, not {attempts!r}.")
+        self.attempts = attempts
         self.workspace = None if workspace is None else Path(workspace).expanduser().resolve()
         if self.workspace and not self.workspace.is_dir():
             raise UsageError(f"The workspace {self.workspace} is not a folder.")
@@ -195,6 +201,9 @@ class Agent(Generic[Output]):
             output,
             name,
         )
+        can_undo = any(isinstance(layer, Checks) and layer.checkpoints for layer in self.setup.layers)
+        if attempts > 1 and self.workspace and not can_undo:
+            raise UsageError("A failed attempt can't be undone without checkpoints. Keep them, or make one attempt.")
 
     @cached_property
     def journal(self) -> Journal:
@@ -331,7 +340,8 @@ class Agent(Generic[Output]):
         if run.workspace:
             await close_checkpoint(run)
         setup = self.setup_under(None)
-        outer = [Inbox(run.journal)] if isinstance(run.journal, SqlJournal) else []
+        outer: list[Layer] = [Inbox(run.journal)] if isinstance(run.journal, SqlJournal) else []
+        outer += [Attempts(self.attempts, is_spent)] if self.attempts > 1 else []
         try:
             return await execute(run, replace(setup, layers=(*outer, *setup.layers)), opening)
         finally:
@@ -341,6 +351,8 @@ class Agent(Generic[Output]):
     def setup_under(self, parent: Run | None) -> Setup:
         """What a run of this agent works with: its handoffs too, and the checks of the run that starts it, if any."""
         layers = (Handoffs(self), *self.setup.layers) if self.handoffs else self.setup.layers
+        if parent and self.attempts > 1:
+            raise UsageError("An agent that another starts can't undo its work alone. Give attempts= to the top one.")
         if parent and self.workspace and parent.workspace is None:
             raise UsageError(
                 "This agent works on files, so the agent or workflow that starts it needs a workspace too."

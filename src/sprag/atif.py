@@ -107,6 +107,8 @@ class _Steps:
             notes = [message for message in event.messages or () if isinstance(message, Note)]
             summary = "".join(note.text for note in notes if note.source == "summary")
             self._add(event, "system", summary, extra={"context_management": {"type": "compaction"}})
+        elif event.cause == "attempt" and event.messages and isinstance(note := event.messages[-1], Note):
+            self._add(event, "system", note.text, extra={"context_management": {"type": "attempt"}})
 
 
 def _metrics(call: events.ModelCalled) -> Json:

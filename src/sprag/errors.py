@@ -44,6 +44,10 @@ class RunStopped(RunError):
     exit_code = 3
 
 
+class Stuck(RunStopped):
+    """The model goes in circles, or a stop hook keeps refusing its answer."""
+
+
 class DoesNotFit(RunStopped):
     """The request is too large for the model, and compaction can't help."""
 

@@ -19,7 +19,7 @@ from sprag.core.layer import Layer, NextModel, NextRun, NextTool
 from sprag.core.messages import Call, Reply, Request, ToolResult
 from sprag.core.run import Run, Setup
 from sprag.core.steps import masked
-from sprag.errors import RunStopped, SpragError, ToolError
+from sprag.errors import RunStopped, SpragError, Stuck, ToolError
 from sprag.shell.line import parse
 from sprag.util.text import clip, some
 from sprag.workspace.authorship import Authorship
@@ -90,7 +90,6 @@ class Checks(Layer):
                 await judge_jobs(run)
 
     async def _until_accepted(self, run: Run, setup: Setup, next: NextRun) -> Any:
-
         refusals = 0
         while True:
             output = await next(run, setup)
@@ -103,7 +102,7 @@ class Checks(Layer):
             refusals += 1
             reports = _reports(failure for _, failure in failures)
             if refusals >= min(check.most_refusals for check, _ in failures):
-                raise RunStopped(f"A stop hook refused the answer {refusals} times. {clip(reports, 1500)}")
+                raise Stuck(f"A stop hook refused the answer {refusals} times. {clip(reports, 1500)}")
             run.tell(NOT_FINISHED.format(reports=reports), source="hooks")
 
     async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
@@ -126,7 +125,6 @@ class Checks(Layer):
         return await _judge_edits(run, call, result) if run.effect_of(call).edit else result
 
     async def _attempt(self, run: Run, call: Call, next: NextTool) -> ToolResult:
-
         effect = _before(run, call)
         verdicts: list[Verdict] = []
         for check in _checks(run, "rewrite"):
@@ -198,7 +196,7 @@ def _can_write(run: Run, call: Call) -> bool:
     return bool(run.workspace and tool and not (run.read_only or run.is_read_only(call) or tool.resumable))
 
 
-def _is_tracked(run: Run, call: Call) -> bool:
+def is_tracked(run: Run, call: Call) -> bool:
     """Whether the tool writes only through the workspace, as the built-in ones do."""
     return run.setup.tools[call.name].describe in (of_command, of_edit)
 
@@ -333,7 +331,7 @@ def _needs_judging(run: Run, call: Call) -> bool:
 
 def _watch_for_commits(run: Run, call: Call) -> GitWrites | None:
     """Nothing tracks a tool that runs outside the sandbox, so its commits are found by looking before and after."""
-    if _is_tracked(run, call) or not (_can_write(run, call) and _checks(run, "before_commit")):
+    if is_tracked(run, call) or not (_can_write(run, call) and _checks(run, "before_commit")):
         return None
     watch = GitWrites(store_of(run).repository.root)
     watch.begin_all([])
@@ -347,7 +345,7 @@ async def _run_recorded(run: Run, call: Call, effect: Effect, next: NextTool) ->
         store_of(run).pin(path for path in effect.paths if not path.startswith("../"))
     try:
         async with recorded(run, call, call.name) as authorship:
-            if authorship and not _is_tracked(run, call):
+            if authorship and not is_tracked(run, call):
                 authorship.lose_track()
             result = await next(run, call)
     except asyncio.CancelledError:

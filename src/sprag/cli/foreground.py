@@ -20,7 +20,7 @@ from sprag.core.history import Summary
 from sprag.core.protocols import Journal
 from sprag.core.run import Listener
 from sprag.core.runner import Result
-from sprag.errors import BudgetSpent, RunBusy, RunError, RunWaiting, UsageError
+from sprag.errors import BudgetSpent, RunBusy, RunError, RunWaiting, Stuck, UsageError
 from sprag.project import Project, RunSettings
 from sprag.project.branch import Branch
 from sprag.util.text import some
@@ -119,7 +119,8 @@ def run_in_foreground(agent: Agent, run_id: str, start: Start, *, as_json: bool 
         progress.end_stream()
         say(str(error) or "Interrupted.", err=True, fg="yellow" if isinstance(error, RunWaiting) else "red")
         higher = " --max-steps N --max-cost DOLLARS" if isinstance(error, BudgetSpent) else ""
-        say(how_to_continue(agent.journal, run_id) + higher, err=True)
+        hint = ' "A HINT"' if isinstance(error, Stuck) else ""
+        say(how_to_continue(agent.journal, run_id) + higher + hint, err=True)
         code = error.exit_code if isinstance(error, RunError) else 130
     else:
         code = 0

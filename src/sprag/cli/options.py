@@ -21,6 +21,9 @@ _OVERRIDES = [
     click.option("--effort", metavar="LEVEL", help="How much the model reasons: low, medium, high, xhigh or max."),
     click.option("--max-steps", type=click.IntRange(min=1), help="Stop after this many model calls."),
     click.option("--max-cost", type=click.FloatRange(min=0, min_open=True), help="Stop at this many dollars."),
+    click.option(
+        "--attempts", type=click.IntRange(min=1), metavar="N", help="If the model fails, undo and try afresh."
+    ),
     click.option("--context-window", type=click.IntRange(min=1000), metavar="TOKENS", help="The model's window."),
     click.option("--without", multiple=True, metavar="NAME", help="Leave out a layer, a hook or the sandbox."),
 ]

@@ -83,11 +83,18 @@ class Budget(Layer):
         if self.max_cost is not None:
             require_price(model)
 
+    def _limits(self, spent: _Spending) -> tuple[int, float]:
+        return spent.max_steps or self.max_steps, spent.max_cost or self.dollars
+
+    def is_spent(self, payer: Run) -> bool:
+        max_steps, max_cost = self._limits(spent := payer.view(_Spending))
+        return spent.steps + spent.under_way >= max_steps or spent.cost >= max_cost
+
     async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
         payer = owner(run, self)
         spent = payer.view(_Spending)
-        max_steps, max_cost = spent.max_steps or self.max_steps, spent.max_cost or self.dollars
-        if spent.steps + spent.under_way >= max_steps or spent.cost >= max_cost:
+        if self.is_spent(payer):
+            max_steps, max_cost = self._limits(spent)
             limits = {"max_steps": max_steps, "max_cost": max_cost, "allowance": (self.max_steps, self.dollars)}
             payer.record(LimitReached.model_validate(limits | {"steps": spent.steps, "cost": spent.cost}))
             limit = f"cost limit of ${max_cost:g}" if spent.cost >= max_cost else f"limit of {max_steps} steps"
@@ -105,6 +112,11 @@ class Budget(Layer):
         if reply.cost is None:
             run.top.notify(f"The price of {request.model.name} is unknown, so only the limit on steps applies to it.")
         return reply
+
+
+def is_spent(run: Run) -> bool:
+    """Whether a run of its own may take no further step."""
+    return any(isinstance(layer, Budget) and layer.is_spent(run) for layer in run.setup.layers)
 
 
 def require_price(model: Model) -> None:

@@ -5,11 +5,12 @@ import re
 from collections import deque
 from dataclasses import dataclass
 
-from sprag.core.events import CallFinished, Event, NoteAdded, Replied, RunResumed
+from sprag.core.events import CallFinished, Event, NoteAdded, PrefixStarted, Replied, RunResumed
 from sprag.core.layer import Layer, NextModel
 from sprag.core.messages import Call, Reply, Request, ToolResult
 from sprag.core.run import Run, View
-from sprag.errors import RunStopped
+from sprag.errors import Stuck
+from sprag.util.text import clip
 
 WARNING = (
     "You are going in circles: your last calls gave the same results as before, and repeating them won't change that. "
@@ -31,7 +32,7 @@ def _gist(call: Call, result: ToolResult) -> int:
 class _Progress(View):
     """Counts the steps in a row that showed nothing new: no new result of a call, and no new failure."""
 
-    sees = (Replied, CallFinished, NoteAdded, RunResumed)
+    sees = (Replied, CallFinished, NoteAdded, RunResumed, PrefixStarted)
 
     def __init__(self) -> None:
         self.recent: deque[int] = deque(maxlen=64)
@@ -50,7 +51,7 @@ class _Progress(View):
                     self.stale, self.warned = 0, False
             case NoteAdded(note=note) if note.source == "circles":
                 self.warned = True
-            case RunResumed():
+            case RunResumed() | PrefixStarted(cause="attempt"):
                 self.recent.clear()
                 self.stale, self.warned = 0, False
 
@@ -63,10 +64,8 @@ class Circles(Layer):
     async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
         progress = run.view(_Progress)
         if progress.stale >= self.stop_after:
-            raise RunStopped(
-                f"The model is going in circles: {progress.stale} steps in a row showed nothing new. "
-                "Resume with a message that points the way."
-            )
+            repeated = "".join(f" Its last call: {clip(it.describe(), 200)}" for it in [*progress.calls.values()][-1:])
+            raise Stuck(f"The model is going in circles: {progress.stale} steps in a row showed nothing new.{repeated}")
         if progress.stale >= self.warn_after and progress.calls and not progress.warned:
             run.tell(WARNING, source=self.name)
         return await next(run, request)

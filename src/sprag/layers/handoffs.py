@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from sprag.core.events import CallFinished, Event
+from sprag.core.events import CallFinished, Event, PrefixStarted
 from sprag.core.layer import Layer, NextModel, NextRun, inheriting
 from sprag.core.messages import Reply, Request, ToolSpec
 from sprag.core.run import Run, Setup, View
@@ -29,12 +29,14 @@ class HandoffTarget(Protocol):
 
 
 class _Transfers(View):
-    sees = (CallFinished,)
+    sees = (CallFinished, PrefixStarted)
     to: str | None = None
 
     def apply(self, event: Event) -> None:
         if isinstance(event, CallFinished) and event.name.startswith(PREFIX) and not event.result.is_error:
             self.to = event.name.removeprefix(PREFIX)
+        elif isinstance(event, PrefixStarted) and event.cause == "attempt":
+            self.to = event.agent
 
 
 class _Switch(Exception):

@@ -38,6 +38,7 @@ class Options:
     without: Sequence[str] = ()
     branch: str | None = None
     effort: models.Effort | None = None
+    attempts: int | None = None
 
     def over(self, other: "Options") -> "Options":
         given = {name: value for name, value in asdict(self).items() if value is not None}
@@ -83,6 +84,7 @@ def load_agent(
         max_cost=options.max_cost or settings.limits.max_cost,
     )
     layers = leave_out(layers, options.without, others=["sandbox", *(rule.id for rule in project.rules)])
+    more.setdefault("attempts", options.attempts or 1)
     return Agent(
         model or connect(options, settings),
         workspace=project.moved(project.workspace),

@@ -104,6 +104,18 @@ def open_run(journal: Journal, summary: Summary, workspace: Workspace | None = N
 
 
 async def undo(run: Run, *, to_step: int = 0, keep: Sequence[str] = (), review: Review | None = None) -> Outcome:
+    """`take_back` at the user's request, which the model is told of."""
+    try:
+        outcome = await take_back(run, to_step=to_step, keep=keep, review=review)
+    except ChangedMeanwhile as error:
+        raise SpragError(f"{error} Add --keep PATH for each one, to leave it as it is and undo the rest.") from None
+    if outcome.restored or outcome.git:
+        told = UNDONE.format(since=f" after step {to_step}" if to_step else "", paths=some(outcome.restored) or "none")
+        run.tell(told + _in_git(outcome), source="undo")
+    return outcome
+
+
+async def take_back(run: Run, *, to_step: int, keep: Sequence[str] = (), review: Review | None = None) -> Outcome:
     """Take back what the run changed after a step. If the user has changed any of that too, do nothing.
 
     `review` is first shown the files that may have been changed by someone else instead, and can raise to stop it.
@@ -137,9 +149,6 @@ async def undo(run: Run, *, to_step: int = 0, keep: Sequence[str] = (), review: 
         review(paths)
     shared = saved_over | (set(interleaved([change for _, change in made])) - {change.path for change in left})
     outcome = await _carry_out(run, wanted, git, sorted(shared), event)
-    if outcome.restored or outcome.git:
-        told = UNDONE.format(since=f" after step {to_step}" if to_step else "", paths=some(outcome.restored) or "none")
-        run.tell(told + _in_git(outcome), source="undo")
     return replace(outcome, left=[change.path for change in left])
 
 
@@ -170,13 +179,9 @@ async def _carry_out(
 ) -> Outcome:
     if not (changes or git or shared or event.redo):
         return Outcome([], [])
-    try:
-        if shared:
-            raise ChangedMeanwhile(shared)
-        await apply_recorded(run, None, changes, git, "undo")
-    except ChangedMeanwhile as error:
-        advice = "" if event.redo else " Add --keep PATH for each one, to leave it as it is and undo the rest."
-        raise SpragError(f"{error}{advice}") from None
+    if shared:
+        raise ChangedMeanwhile(shared)
+    await apply_recorded(run, None, changes, git, "undo")
     run.record(event, durable=True)
     files = [change.path for change in changes if not change.of_a_folder]
     return Outcome(files or [change.path for change in changes], [], list(filter(None, map(described, git))))

@@ -5,6 +5,7 @@ import { diffView } from "./changes.js";
 import { asText, badge, counted, dollars, fill, folded, h, prose, runAddress, toast, tokens } from "./dom.js";
 
 const NEW_PREFIX = {
+  attempt: () => "A new attempt begins. The model is told this of the earlier ones.",
   compaction: () => "The earlier steps were compacted into a summary.",
   model: (event) => `The model is now ${event.model}.`,
   handoff: (event) => `The conversation is now with ${event.agent}.`,
@@ -219,6 +220,7 @@ export class Trace {
   on_prefix_started(event) {
     const summary = event.cause === "compaction" && event.messages.findLast((message) => message.source === "summary");
     if (summary) this.outside(h(".card", folded("", NEW_PREFIX.compaction(), () => h("pre", summary.text))));
+    else if (event.cause === "attempt") this.outside(h(".card", folded("", NEW_PREFIX.attempt(), () => h("pre", event.messages.at(-1).content))));
     else if (NEW_PREFIX[event.cause]) this.outside(h(".aside.quiet", NEW_PREFIX[event.cause](event)));
   }
 
