@@ -30,7 +30,14 @@ def packages(root):
 
 def sed(root):
     """sed over 10,000 files under 200 rules"""
-    add_rules(root, [f"files = '*.py'\nadds = 'legacy_{number}\\b'" for number in range(200)])
+    kinds = [
+        "files = '*.py'\nadds = 'legacy_{}'",
+        "files = 'package{}/**'\nadds = 'print[(]'",
+        "files = '*.py'\nremoves = 'assert check_{}'",
+        "protects = 'generated{}/'",
+        "command = '^deploy{} '",
+    ]
+    add_rules(root, [kind.format(number) for number in range(40) for kind in kinds])
     fill(root, 10_000)
     return [f"find package* -name '*.py' | xargs sed -i s/{swap}/" for swap in ("value/amount", "amount/value")]
 

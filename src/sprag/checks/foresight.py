@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
+from sprag.checks.patterns import Files
 from sprag.core.effects import Effect, FileEffect
 from sprag.errors import ToolError
 from sprag.shell.files import written_files
@@ -64,6 +65,9 @@ def rebased(effect: Effect, prefix: str) -> Effect:
     def seen(path: str) -> str:
         return path if prefix == "." else os.path.normpath(f"{prefix}/{path}")
 
-    files = [replace(file, path=seen(file.path)) for file in effect.files] if prefix != "." else effect.files
-    inner = [file for file in files if not file.path.startswith("../")]
-    return replace(effect, files=inner, paths=[seen(path) for path in effect.paths])
+    def inner() -> list[FileEffect]:
+        files = [replace(file, path=seen(file.path)) for file in effect.files] if prefix != "." else effect.files
+        return [file for file in files if not file.path.startswith("../")]
+
+    paths = effect.paths if prefix == "." else [seen(path) for path in effect.paths]
+    return replace(effect, files=Files.of(effect.files).derived(prefix, inner), paths=paths)

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from sprag.checks.patterns import SECONDS, Pattern, added_lines, removed_lines, words_needed
+from sprag.checks.patterns import SECONDS, Files, Pattern, added_lines, removed_lines, words_needed
 from sprag.checks.trail import Trail, names_written
 from sprag.core.effects import Effect, FileEffect
 from sprag.errors import UsageError
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 STOP = Effect(answer="")
 _HOW_TO_PASS = "Run a command that matches {pattern}, with no pipe or `;` after it to hide its exit status."
+_NOT_PLAIN = re.compile(r"\[.*\]|[*?/\\\s]")
 _UNSET: tuple[Any, ...] = (None, "", [], ())
 _WRITTEN_BY_GIT = re.compile(
     r'Merge (branch|pull request|remote-tracking|tag|commit|[0-9a-f]{7,})\b|Revert "|(fixup|squash|amend)! '
@@ -144,6 +145,16 @@ class Guard:
         """Whether it must hear of a change to this file."""
         return self.is_about(path) or self.is_companion(path)
 
+    def _covered(self, effect: Effect) -> Files:
+        files, globs = Files.of(effect.files), [*listed(self.files), *listed(self.protects)]
+
+        def matching() -> list[FileEffect]:
+            # A path must at least hold a glob's longest plain part, and that is far quicker to look for.
+            parts = [max(_NOT_PLAIN.split(glob), key=len) for glob in (*(globs or [""]), *listed(self.changes_with))]
+            return [it for it in files if self.covers(it.path)] if any(part in files.paths for part in parts) else []
+
+        return files.derived((self.reads_files, tuple(globs), tuple(listed(self.changes_with))), matching)
+
     def is_companion(self, path: str) -> bool:
         return bool(self.changes_with and self._value.match_file(path))
 
@@ -163,12 +174,14 @@ class Guard:
             return bool(effect.command)
         if self.looks_at == "paths":
             return bool(effect.files or (effect.paths and (effect.edit or effect.result)))
-        return any(self.covers(file.path) and (file.before if self.removes else file.after) for file in effect.files)
+        return any(file.before if self.removes else file.after for file in self._covered(effect))
 
     def hits(self, effect: Effect, trail: Trail | None = None) -> list[Hit]:
         """Why the guard fires, if it does. One that breaks or runs out of time fires too."""
         try:
-            covered = replace(effect, files=[file for file in effect.files if self.covers(file.path)])
+            if (self.adds or self.removes) and not self._value.may_be_in(Files.of(effect.files)):
+                return []
+            covered = replace(effect, files=self._covered(effect))
             return list(KINDS[self.kind].hits(self, self.without_the_exempt(covered), trail or Trail()))
         except TimeoutError:
             problem = f"its pattern took over {SECONDS:g} s. The user must simplify it."

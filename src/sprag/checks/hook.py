@@ -210,7 +210,7 @@ async def hook_access(run: Run, call: Call | None) -> AsyncIterator[bool]:
 
 def prefix_of(run: Run, folder: Path | None) -> str:
     """The path down to the workspace from a check's folder, which is given relative to the workspace."""
-    return os.path.relpath(run.files.root, run.folder(folder)) if folder and run.workspace else "."
+    return os.path.relpath(run.files.root, run.folder(folder)) if folder and folder.parts and run.workspace else "."
 
 
 def protect_scripts(run: Run, runner: str, names: Iterable[str], folder: Path) -> None:

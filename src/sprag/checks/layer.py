@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -12,6 +12,7 @@ from typing import Any, Self
 from sprag.checks.aftermath import Aftermath
 from sprag.checks.check import RULE, Ask, Check, Comment, Fail, Halt, Permit, Point, Rewrite, Verdict
 from sprag.checks.foresight import foreseen, reader
+from sprag.checks.patterns import Files
 from sprag.checks.people import DENIED, ask, with_answer, with_permits
 from sprag.core.effects import Change, Effect, FileEffect, merged, of_command, of_edit
 from sprag.core.events import CallHeld, FilesChanged, RunEnded
@@ -205,8 +206,10 @@ def _commits_and_pushes(line: str) -> bool:
     return {"git commit", "git push"} <= {" ".join(command.plain.split()[:2]) for command in parse(line).commands}
 
 
-def _is_read(run: Run, point: Point, path: str) -> bool:
-    return any(check.reads(run, path) for check in _checks(run, point))
+def _reader_at(run: Run, point: Point) -> Callable[[str], bool]:
+    """A test of whether any check reads a file's text."""
+    checks = _checks(run, point)
+    return lambda path: any(check.reads(run, path) for check in checks)
 
 
 def _before(run: Run, call: Call) -> Effect:
@@ -217,7 +220,7 @@ def _before(run: Run, call: Call) -> Effect:
     root = run.workspace.root
     effect = replace(effect, paths=[os.path.relpath(os.path.realpath(root / path), root)])
     with suppress(ToolError):
-        if effect.edit and _is_read(run, "before_tool", effect.paths[0]):
+        if effect.edit and _reader_at(run, "before_tool")(effect.paths[0]):
             run.workspace.locate(path, write=True, call=IF_APPROVED)
             return foreseen(effect, root, reader(root))
     return effect
@@ -241,9 +244,10 @@ def _after(effect: Effect, done: Aftermath, result: ToolResult | None) -> Effect
         return effect
 
     def texts(changes: Sequence[Change], objects: Objects) -> Iterator[FileEffect]:
-        return texts_of([change for change in changes if _is_read(run, "after_edit", change.path)], objects)
+        is_read = _reader_at(run, "after_edit")
+        return texts_of([change for change in changes if is_read(change.path)], objects)
 
-    files = list(texts(done.work, store_of(run).objects))
+    files = Files(texts(done.work, store_of(run).objects))
     if done.only_committed:
         files += texts(done.only_committed, objects_in(done.commits[0].repository))
     return replace(effect, files=files)

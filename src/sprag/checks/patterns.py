@@ -4,8 +4,9 @@ import math
 import re
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import count, islice
 from typing import Any
 
 import regex
@@ -25,12 +26,54 @@ _OPENS_A_BLOCK = re.compile(r"(\)|=>|\w)\s*\{\s*$")
 _LAYOUT = re.compile(r"""[\s(),;'"\\]+""")
 
 
+class Files(list[FileEffect]):
+    """The files of one effect. What one guard has worked out about them, the next needn't."""
+
+    def __init__(self, files: Iterable[FileEffect]) -> None:
+        super().__init__(files)
+        self._derived: dict[Hashable, Files] = {}
+
+    @classmethod
+    def of(cls, files: Sequence[FileEffect]) -> "Files":
+        return files if isinstance(files, Files) else cls(files)
+
+    def derived(self, key: Hashable, make: Callable[[], Iterable[FileEffect]]) -> "Files":
+        if key not in self._derived:
+            self._derived[key] = Files(make())
+        return self._derived[key]
+
+    @cached_property
+    def size(self) -> int:
+        return sum(len(file.after or "") + len(file.before or "") for file in self)
+
+    @cached_property
+    def paths(self) -> str:
+        return "\n".join(file.path for file in self)
+
+    @cached_property
+    def words(self) -> str:
+        """Each word of the texts once, in lower case."""
+        texts = (text for file in self for text in (file.before, file.after) if text)
+        return " ".join({word for text in texts for word in text.split()}).casefold()
+
+    @cached_property
+    def lost_and_gained(self) -> tuple[list[tuple[str, str]], dict[str, list[tuple[int, str]]]]:
+        """Each line that is gone, after its path. For each new line, its places in the order of all, with its paths."""
+        lost, gained, places = [], defaultdict(list), count()
+        for file in self:
+            before, after = (file.before or "").splitlines(), (file.after or "").splitlines()
+            lost += [(file.path, line) for line in only_in(before, after)]
+            for line in only_in(after, before):
+                gained[line].append((next(places), file.path))
+        return lost, gained
+
+
 class Pattern:
     """A regular expression from a rule, which can't hang the run."""
 
     def __init__(self, text: str, *, by_line: bool = True) -> None:
         # Compiling unrolls counted repeats, and no timeout covers that.
-        repeats = math.prod(max(1, int(count)) for count in re.findall(r"(?<!\\)\{\s*(\d+)", text[:_LONGEST_PATTERN]))
+        repeats = math.prod(max(1, int(times)) for times in re.findall(r"(?<!\\)\{\s*(\d+)", text[:_LONGEST_PATTERN]))
         if len(text) > _LONGEST_PATTERN or repeats > _MOST_REPEATS:
             raise ValueError("the regular expression is too large")
         try:
@@ -43,8 +86,7 @@ class Pattern:
     def finder(self, effect: Effect) -> Finder:
         """A function that lists the matches in a text, each with the name that it is part of. It can time out."""
         # A second more for each megabyte, so that a large honest change can't run the guard out of time.
-        size = sum(len(file.after or "") + len(file.before or "") for file in effect.files)
-        deadline = time.monotonic() + SECONDS + size / 1_000_000
+        deadline = time.monotonic() + SECONDS + Files.of(effect.files).size / 1_000_000
 
         def find(text: str) -> list[str]:
             if (left := deadline - time.monotonic()) <= 0:
@@ -53,6 +95,13 @@ class Pattern:
             return [found[0] + _REST_OF_NAME.findall(text, found.end(), found.end() + 100)[0] for found in matches]
 
         return find
+
+    @cached_property
+    def _words(self) -> set[str] | None:
+        return words_needed(self._compiled.pattern)
+
+    def may_be_in(self, files: Files) -> bool:
+        return self._words is None or any(word in files.words for word in self._words)
 
     def position_in(self, text: str) -> int | None:
         found = self._compiled.search(text, timeout=SECONDS)
@@ -64,13 +113,9 @@ class Pattern:
 
 def added_lines(files: Sequence[FileEffect], find: Finder) -> Iterator[tuple[str, str]]:
     """Each new line with a match, and its file. An old one that was moved, reformatted or edited isn't new."""
-    removed: list[tuple[str, str]] = []
-    added: list[tuple[str, str]] = []
-    for file in files:
-        before, after = (file.before or "").splitlines(), (file.after or "").splitlines()
-        removed += [(file.path, line) for line in only_in(before, after)]
-        added += [(file.path, line) for line in only_in(after, before) if find(line)]
-    if not added:
+    removed, gained = Files.of(files).lost_and_gained
+    matching = sorted((place, path, line) for line in filter(find, gained) for place, path in gained[line])
+    if not (added := [(path, line) for _, path, line in matching]):
         return
     moved = Counter(line.strip() for _, line in removed)
     code = [(path, line, find(line)) for path, line in removed if not _COMMENT.match(line)]

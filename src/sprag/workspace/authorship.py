@@ -285,8 +285,8 @@ class Authorship:
         return None
 
     def _append(self, record: Sequence[Any]) -> None:
-        with self._log.open("a") as log:
-            log.write(json.dumps(record) + "\n")
+        with open(self._log, "ab", buffering=0) as log:
+            log.write(f"{json.dumps(record)}\n".encode())
 
     def _recover(self) -> None:
         if not self._log.exists():  # Release 0.1.0 kept none.
