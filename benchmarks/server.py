@@ -1,5 +1,6 @@
-"""500 runs at once in one server, each with an SSE client, against a scripted model that takes 2 s a reply.
+"""Many runs at once in one server, each with an SSE client, against a scripted model that takes 2 s a reply.
 
+python benchmarks/server.py [RUNS] [--cluster]
 With `--cluster`, the runs are on one worker, with PostgreSQL and Temporal, to give the cost of a step there.
 """
 
@@ -20,7 +21,7 @@ from gauges import family_cpu_seconds, peak_megabytes
 sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
 import cluster
 
-RUNS, STEPS, REPLY_SECONDS = 500, 10, 2
+RUNS, STEPS, REPLY_SECONDS = next((int(it) for it in sys.argv[1:] if it.isdigit()), 500), 10, 2
 AGENT = '''
 from sprag import Agent
 
@@ -111,6 +112,7 @@ async def main(held, folder):
     os.environ.update(SPRAG_HOME=str(folder / "state"), SPRAG_TOKEN="t", ANTHROPIC_API_KEY="none")
     os.environ["ANTHROPIC_BASE_URL"] = f"http://127.0.0.1:{scripted.sockets[0].getsockname()[1]}"
     commands, shared = {"server": ["serve", "--port", str(port)]}, ["--agent", "bench_agent:agent"]
+    commands["server"] += ["--max-queue", str(RUNS)]
     if "--cluster" in sys.argv:
         postgres, temporal = held.enter_context(cluster.Postgres()), held.enter_context(cluster.Temporal())
         os.environ["SPRAG_JOURNAL"], commands["worker"] = postgres.url, ["worker"]
@@ -119,6 +121,7 @@ async def main(held, folder):
             "PostgreSQL": int((postgres.folder / "data/postmaster.pid").read_text().split()[0]),
             "Temporal": temporal.process.pid,
         }
+    commands.get("worker", commands["server"]).extend(["--concurrency", str(RUNS)])
     for name, command in commands.items():
         process = subprocess.Popen(
             [sys.executable, "-m", "sprag", *command, *shared], cwd=folder, stdout=subprocess.DEVNULL

@@ -104,7 +104,7 @@ class Session(Generic[Output]):
                 if not (only_steer and run.summary.status == "waiting"):
                     await self._work(run, agent, resumed)
                 else:
-                    self.journal.post(self.id, order)
+                    await self._post(order)
 
     def _has_taken(self, key: str) -> bool:
         if not key:
@@ -224,10 +224,10 @@ class Session(Generic[Output]):
     async def claimed(self, found: Summary | None) -> AsyncIterator[Run]:
         """Be the run's one writer. A run that has just ended is held a moment longer, so that is waited for."""
         deadline = time.monotonic() + _PATIENCE
-        with ExitStack() as held:
+        async with AsyncExitStack() as held:
             while True:
                 try:
-                    owner = held.enter_context(self.journal.claim(self.id))
+                    owner = await held.enter_async_context(self._claim())
                     break
                 except RunBusy:
                     if found is None or found.status in _AT_WORK or time.monotonic() >= deadline:
@@ -261,7 +261,7 @@ class Session(Generic[Output]):
             except RunBusy:
                 if not (order and (self.summary.status == "running" or self._takes_orders())):
                     raise Conflict(f"The run {self.id} is at work.") from None
-                self.journal.post(self.id, order)
+                await self._post(order)
                 run = None
             yield run
         await self._wake()
@@ -301,8 +301,16 @@ class Session(Generic[Output]):
             if self._workspace is None:
                 self._keeper.close()
 
+    @asynccontextmanager
+    async def _claim(self) -> AsyncIterator[int]:
+        with self.journal.claim(self.id) as owner:
+            yield owner
+
     def _takes_orders(self) -> bool:
         return self._working is not None
+
+    async def _post(self, order: Order) -> None:
+        self.journal.post(self.id, order)
 
     async def _wake(self) -> None:
         """Called after each request, once the run has been let go."""

@@ -108,6 +108,7 @@ class Flow:
                 run.record(StepFinished(name=name, error=f"The step {name} was not run again.", may_have_acted=True))
         if name not in steps.finished:
             run.record(StepStarted(name=name), durable=True)
+            await run.saved()
             run.record(await _outcome(run, name, function, args))
         # The first time too, the result comes from the journal, so that a replay can't differ.
         if (end := steps.finished[name]).error:

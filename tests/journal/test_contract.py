@@ -1,16 +1,21 @@
 """What every journal must do. The PostgreSQL half is part of `make test-cluster`."""
 
 import asyncio
+import os
+import sqlite3
 import subprocess
 import sys
+import threading
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from support import wait_until
 
-from sprag import Agent, Run, RunBusy, UsageError, events
-from sprag.journal import open_journal
+from sprag import Agent, Layer, Run, RunBusy, UsageError, events
+from sprag.journal import SqliteJournal, open_journal
 from sprag.journal.sql import Order
+from sprag.server import Service
 from sprag.testing import ScriptedModel, call
 
 TWENTY_RUNS = """
@@ -82,14 +87,115 @@ def test_listing_filters_and_pages(journal):
 def test_watchers_hear_of_events_live_text_and_orders(journal):
     heard = []
     stop = journal.listen(lambda id, delta: heard.append(delta.text if delta else id))
-    start(journal, "r")
-    journal.announce(events.TextDelta(run="r", text="é" * 9000))
-    journal.post("r", order := Order("1", "Hello."))
-    wait_until(lambda: "!r" in heard)
+    with journal.following("r"):
+        wait_until(lambda: start(journal, "r") and "r" in heard)
+        journal.announce(events.TextDelta(run="r", text="é" * 9000))
+        journal.post("r", order := Order("1", "Hello."))
+        wait_until(lambda: "!r" in heard)
     stop()
-    assert (heard[0], "".join(heard[1:-1]), journal.orders("r")) == ("r", "é" * 9000, [order])
+    assert ("".join(it for it in heard[:-1] if it != "r"), journal.orders("r")) == ("é" * 9000, [order])
     journal.drop("r", order)
     assert journal.orders("r") == []
+
+
+@pytest.mark.cluster
+def test_a_process_hears_only_of_the_runs_that_it_follows(database):
+    journal, heard = open_journal(database), []
+    stop = journal.listen(lambda id, delta: heard.append(id))
+    with journal.following("wanted"):
+        wait_until(lambda: heard)
+        start(open_journal(database), "other")
+        start(open_journal(database), "wanted")
+        wait_until(lambda: len(heard) > 1)
+    stop()
+    assert heard == ["wanted", "wanted"]
+
+
+@contextmanager
+def locked_for_writing(journal):
+    if isinstance(journal, SqliteJournal):
+        db, lock = sqlite3.connect(journal.path, isolation_level=None), "BEGIN IMMEDIATE"
+    else:
+        import psycopg
+
+        db, lock = psycopg.connect(os.environ["SPRAG_JOURNAL"]), "LOCK sprag.events IN EXCLUSIVE MODE"
+    with closing(db):
+        db.execute(lock)
+        yield
+
+
+def test_a_served_run_reads_its_own_events_at_once_and_others_only_when_they_are_saved(journal):
+    async def main():
+        journal.post("r", order := Order("1", "Hello."))
+        async with journal.claim_to_serve("r") as owner:
+            (run := Run("r", journal, owner)).record(events.RunStarted(task="Go."))
+            await run.saved()
+            with locked_for_writing(journal):
+                for number in range(1200):
+                    run.record(events.Notice(text=f"{number} é \0 % ? '"))
+                journal.drop("r", order)
+                saving = asyncio.create_task(run.saved())
+                assert not (await asyncio.wait([saving], timeout=0.2))[0]
+                assert (len(run.events(events.Notice)), len(journal.rows("r")), journal.orders("r")) == (
+                    1200,
+                    1,
+                    [order],
+                )
+            await saving
+            run.record(events.RunEnded(status="completed"))
+        return run.events(events.Notice)
+
+    notices, other = asyncio.run(main()), open_journal()
+    assert list(other.read("r", only=[events.Notice])) == notices
+    assert (other.summary("r").status, other.orders("r")) == ("completed", [])
+
+
+def test_a_run_that_is_taken_over_spoils_no_other_in_its_batch_and_keeps_its_orders(journal):
+    async def main():
+        journal.post("lost", order := Order("1", "Hello."))
+        async with journal.claim_to_serve("kept") as first, journal.claim_to_serve("lost") as second:
+            with open_journal().claim("lost", force=True):
+                for run in (Run("kept", journal, first), Run("lost", journal, second)):
+                    run.record(events.RunStarted(task="Go."))
+                journal.drop("lost", order)
+                await run.saved()
+
+    with pytest.raises(RunBusy, match="taken it over"):
+        asyncio.run(main())
+    assert [(len(journal.rows(id)), len(journal.orders(id))) for id in ("kept", "lost")] == [(1, 0), (0, 1)]
+
+
+def test_while_the_database_is_locked_a_server_goes_on_but_neither_acts_nor_acknowledges(journal):
+    acted, asked, locked = [], threading.Event(), threading.Event()
+
+    def act() -> str:
+        """Do something."""
+        return acted.append("once") or "Done."
+
+    class Waiting(Layer):
+        async def wrap_model(self, run, request, next):
+            asked.set()
+            await asyncio.to_thread(locked.wait, 30)
+            return await next(run, request)
+
+    async def main():
+        model = ScriptedModel(call("act"), "Done.", "Done.")
+        service = Service(Agent(model, tools=[act], layers=[Waiting()], journal=journal))
+        async with service.router.lifespan_context(None):
+            first = await service.submit("One.")
+            await asyncio.to_thread(asked.wait, 30)
+            await asyncio.to_thread(wait_until, lambda: journal.rows(first.id)[-1][1] == "prefix_started")
+            with locked_for_writing(journal):
+                locked.set()
+                second = asyncio.create_task(service.submit("Two."))
+                await asyncio.sleep(0.5)
+                assert (len(model.requests), acted, second.done()) == (1, [], False)
+                assert service.summary(first.id).status == "running"
+            ids = [first.id, (await second).id]
+            await asyncio.to_thread(wait_until, lambda: {service.summary(id).status for id in ids} == {"completed"})
+
+    asyncio.run(main())
+    assert acted == ["once"]
 
 
 def test_blobs_are_stored_once(journal):

@@ -235,8 +235,10 @@ def _asks(run: Run) -> bool:
     return any(check.kind == "approvals" for check in _checks(run))
 
 
-def _after(effect: Effect, done: Aftermath, result: ToolResult | None) -> Effect:
+async def _after(effect: Effect, done: Aftermath, result: ToolResult | None) -> Effect:
     """The call's effect with what it really changed. Texts are read only for the checks that want them."""
+    if done.git:  # This asks git, and the answer is kept.
+        await asyncio.to_thread(lambda: done.only_committed)
     run, brought = done.run, {change.path for change in done.changes} - {change.path for change in done.work}
     paths = result.changed if result else [change.path for change in done.work if not change.of_a_folder]
     effect = replace(effect, result=result, paths=[path for path in paths if path not in brought])
@@ -247,9 +249,9 @@ def _after(effect: Effect, done: Aftermath, result: ToolResult | None) -> Effect
         is_read = _reader_at(run, "after_edit")
         return texts_of([change for change in changes if is_read(change.path)], objects)
 
-    files = Files(texts(done.work, store_of(run).objects))
+    files = await asyncio.to_thread(lambda: Files(texts(done.work, store_of(run).objects)))
     if done.only_committed:
-        files += texts(done.only_committed, objects_in(done.commits[0].repository))
+        files += await asyncio.to_thread(list, texts(done.only_committed, objects_in(done.commits[0].repository)))
     return replace(effect, files=files)
 
 
@@ -259,7 +261,7 @@ async def _run_and_judge(run: Run, call: Call, effect: Effect, next: NextTool, s
     if not (said or _needs_judging(run, call)):
         return result
     done, named = Aftermath.of(run, call), effect.paths
-    effect = replace(_after(effect, done, result), seconds=time.time() - began)
+    effect = replace(await _after(effect, done, result), seconds=time.time() - began)
     verdicts = [*said, *_judge_protected(effect, done), *await _judge_commits(effect, done, unseen)]
     verdicts += await judge(run, "after_tool", replace(effect, paths=effect.paths or named))
     if effect.paths or effect.files:
@@ -293,7 +295,7 @@ async def judge_jobs(run: Run) -> bool:
     call = Call(f"job-{run.top.seq}", "run_bash", {"command": run.top.events(JobStarted)[-1].command})
     if not await record_jobs(run, call):
         return False
-    effect = _after(run.effect_of(call), done := Aftermath.of(run, call), None)
+    effect = await _after(run.effect_of(call), done := Aftermath.of(run, call), None)
     verdicts = [*await _judge_commits(effect, done), *await judge(run, "after_interruption", effect)]
     if not (reports := _reports(verdicts)):
         return False
@@ -447,7 +449,7 @@ async def _judge_interrupted(run: Run, call: Call, *, commits_too: bool) -> None
     """Judge what a call changed before it was cancelled or its process died. Commit hooks wait for the resumption."""
     if not (run.workspace and (done := Aftermath.of(run, call)).events):
         return
-    effect = _after(run.effect_of(call), done, None)
+    effect = await _after(run.effect_of(call), done, None)
     verdicts = [*_judge_protected(effect, done), *(await _judge_commits(effect, done) if commits_too else [])]
     verdicts += await judge(run, "after_interruption", effect)
     if reports := _reports(verdicts):

@@ -15,7 +15,6 @@ from sprag.agent import Agent
 from sprag.checks.people import Questions
 from sprag.cli.attachments import mentioned
 from sprag.cli.foreground import find_run, introduce
-from sprag.cli.learn import learn_from
 from sprag.cli.live import LiveProgress, show_markdown
 from sprag.cli.progress import closing_line
 from sprag.cli.prompts import MessagePrompt
@@ -30,7 +29,6 @@ from sprag.journal import SqlJournal, open_journal
 from sprag.layers.skills import loaded
 from sprag.media import attachment
 from sprag.project import Options, Project, RunSettings
-from sprag.ratchet.learn import Proposal
 from sprag.session import Session
 from sprag.util.text import clean, clip, without_colours
 from sprag.workspace import Sandbox, open_workspace
@@ -288,6 +286,9 @@ class Conversation:
 
     def do_learn(self, complaint: str) -> None:
         """Turn a mistake in this conversation into a rule: /learn WHAT WENT WRONG."""
+        from sprag.cli.learn import learn_from
+        from sprag.ratchet.learn import Proposal
+
         project = self.stored.afresh().project
         with suppress(click.Abort):
             proposal = Proposal("", incident=complaint)

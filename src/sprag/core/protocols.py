@@ -1,6 +1,6 @@
 """What the core needs from a journal and a workspace."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
@@ -20,8 +20,11 @@ class Journal(Protocol):
     def claim(self, run_id: str, *, force: bool = False) -> AbstractContextManager[int]:
         """Become the run's one writer and get its owner number. Unless forced, raise `RunBusy` if it has one."""
 
-    def append(self, event: Event, owner: int, summary: Summary, *, durable: bool) -> None:
-        """Raise `RunBusy` if the run has a later owner. A durable event survives a power cut."""
+    def append(self, event: Event, owner: int, summary: Summary, *, durable: bool) -> Awaitable[None] | None:
+        """Raise `RunBusy` if the run has a later owner. A durable event survives a power cut.
+
+        If the event is to be written later, return something to await that with, any number of times.
+        """
 
     def read(self, run_id: str, *, after: int = 0, only: Sequence[type[E]] = ()) -> Iterator[E]: ...
 

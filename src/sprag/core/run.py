@@ -99,7 +99,9 @@ class Run(Injected, Generic[Context]):
         self.pausing = False
         # Whether a person reads each answer as it comes, and whether a check has passed the latest one.
         self.attended = self.checked = False
-        self.before_recording: list[Listener] = []
+        # Each is called in a thread, before a change to files is recorded.
+        self.before_changes: list[Listener] = []
+        self.saving: Awaitable[None] | None = None
         self.person: Person | None = None
         self.history = History()
         self.summary = Summary(id)
@@ -159,12 +161,15 @@ class Run(Injected, Generic[Context]):
             event = event.model_validate(scrubbed)
         event = event.model_copy(update={"run": self.id, "seq": self.seq + 1, "time": datetime.now(UTC)})
         summary = self.summary.after(event)
-        for prepare in self.before_recording:
-            prepare(event)
-        self.journal.append(event, self._owner, summary, durable=durable)
+        self.saving = self.journal.append(event, self._owner, summary, durable=durable)
         self._fold(event, summary)
         if self.listener:
             self.listener(event)
+
+    async def saved(self) -> None:
+        """Wait until all that has been recorded is in the journal. Only in a server can it not be yet."""
+        if self.saving:
+            await self.saving
 
     def view(self, kind: type[V]) -> V:
         """The run's one instance of a view: read from the journal the first time, and kept current after."""

@@ -15,6 +15,7 @@ from sprag.core.messages import Call, Message, ModelError, Usage
 from sprag.core.run import Run, Setup
 from sprag.core.steps import read_answer, stack
 from sprag.errors import BudgetSpent, RunBusy, RunError, RunFailed, RunPaused, RunWaiting, ToolError, UsageError
+from sprag.util.awaiting import entered_in_a_thread
 from sprag.util.text import clean
 
 MAX_MESSAGE = 4_000_000
@@ -108,7 +109,7 @@ async def start_child(
     """Run a child and return its output. Its id comes from its name, so a second start resumes it."""
     id = f"{parent.id}~{name}"
     # Whoever holds the parent holds its children, even those that a frozen worker has not let go of.
-    with parent.journal.claim(id, force=True) as owner:
+    async with entered_in_a_thread(parent.journal.claim(id, force=True)) as owner:
         child = Run(id, parent.journal, owner, parent.listener, parent)
         child.read_only = read_only or parent.read_only
         is_news = not any((end.child, end.status) == (id, "completed") for end in parent.events(ChildEnded))

@@ -78,7 +78,7 @@ def freeze_prompt(run: Run, setup: Setup) -> None:
 
 async def call_model(run: Run, request: Request) -> Reply:
     """The innermost model call. It records what was spent, whether or not a reply came."""
-    began = time.monotonic()
+    began, earlier_events = time.monotonic(), run.saving
 
     def show(text: str) -> None:
         if run.listener and text and request.purpose == "step":
@@ -104,6 +104,8 @@ async def call_model(run: Run, request: Request) -> Reply:
         account(error)
         raise
     account(reply)
+    if earlier_events:  # The journal may be a step behind, and no more.
+        await earlier_events
     return reply
 
 
@@ -178,7 +180,9 @@ def _objection(run: Run, call: Call) -> str | None:
 
 async def call_tool(run: Run, call: Call) -> ToolResult:
     """The innermost tool call. The intent is on disk before the effect, and a failure becomes a result."""
-    run.record(CallStarted(call=call), durable=not run.is_read_only(call))
+    run.record(CallStarted(call=call), durable=(acts := not run.is_read_only(call)))
+    if acts:
+        await run.saved()
     try:
         return await run.setup.tools[call.name].invoke(run, call)
     except ToolError as error:

@@ -5,7 +5,7 @@ import json
 import threading
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,12 +41,21 @@ class Feed:
 
     def open(self) -> None:
         loop, thread = asyncio.get_running_loop(), threading.get_ident()
+        news, is_due = deque[tuple[str, TextDelta | None]](), threading.Lock()
 
         def hear(run_id: str, delta: TextDelta | None) -> None:
             if threading.get_ident() == thread:
                 self._wake(run_id, delta)
             elif run_id in self._followers:
-                loop.call_soon_threadsafe(self._wake, run_id, delta)
+                news.append((run_id, delta))
+                # To wake the loop costs the other thread its turn, so that is done once for many pieces of news.
+                if is_due.acquire(blocking=False):
+                    loop.call_soon_threadsafe(pass_on)
+
+        def pass_on() -> None:
+            is_due.release()
+            while news:
+                self._wake(*news.popleft())
 
         self._stop_listening = self._journal.listen(hear)
 
@@ -71,8 +80,9 @@ class Feed:
         An empty batch comes first, and then whenever it has been quiet for a while.
         """
         self._followers[run_id].add(follower := _Follower())
-        quiet, ended = 0.0, False
+        quiet, ended, held = 0.0, False, ExitStack()
         try:
+            held.enter_context(self._journal.following(run_id))
             yield []
             while self._stop_listening:
                 follower.woken.clear()
@@ -96,6 +106,7 @@ class Feed:
                     quiet = 0.0
                     yield []
         finally:
+            held.close()
             self._followers[run_id].discard(follower)
             if not self._followers[run_id]:
                 del self._followers[run_id]

@@ -1,24 +1,77 @@
 """The journal in PostgreSQL, shared by any number of machines."""
 
+import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cached_property, partial
 from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.types.json import Json
+from psycopg_pool import ConnectionPool
+from pydantic_core import to_json
 
-from sprag.core.events import Event, TextDelta
+from sprag.core.events import TextDelta
 from sprag.errors import SpragError, UsageError
-from sprag.journal.sql import FORMAT, SCHEMA, JournalListener, SqlJournal, busy
+from sprag.journal.batches import Write
+from sprag.journal.notifications import ORDERS, Notifications, channel_of
+from sprag.journal.sql import FORMAT, SCHEMA, JournalListener, SqlJournal, busy, latest_columns
 from sprag.util.text import Secrets, passwords_in, valid
 
 LEASE = 10
 PATIENCE = 60
 _NOW = "extract(epoch FROM clock_timestamp())"
 _LONGEST_DELTA = 1000  # characters; a notification holds 8,000 bytes
+_MOST_CONNECTIONS = 4
+_CONNECTION: dict[str, Any] = {
+    "autocommit": True,
+    "connect_timeout": 10,
+    "tcp_user_timeout": 30_000,
+    "client_encoding": "utf8",
+}
+# One statement, so that a process that freezes can't be holding a run's row. Every commit is durable.
+# Rows are locked in order, here and when leases are renewed, so that the two can't wait for each other.
+_WRITE = """
+WITH new AS (SELECT * FROM json_to_recordset(?::json) AS it (id text, owner int, seq int, type text, data text)),
+own AS (
+    SELECT id, owner FROM runs WHERE id = ANY (ARRAY(SELECT id FROM new)) AND (id, owner) IN (SELECT id, owner FROM new)
+    ORDER BY id FOR UPDATE
+),
+added AS (INSERT INTO events SELECT id, seq, type, data FROM new JOIN own USING (id, owner) ON CONFLICT DO NOTHING),
+changed AS (
+    UPDATE runs SET (project, parent, queue, status, words, started, active, summary)
+        = (it.project, it.parent, it.queue, it.status, it.words, it.started, it.active, it.summary)
+    FROM json_populate_recordset(NULL::runs, ?::json) AS it JOIN own USING (id, owner)
+    WHERE runs.id = ANY (ARRAY(SELECT id FROM own)) AND runs.id = own.id
+)
+SELECT id, owner, pg_notify('sprag_' || md5(id), '') FROM own
+"""
+
+
+class _Pool:
+    """The connections to one database. All of a process's journals there share them, until the last is gone."""
+
+    def __init__(self, url: str) -> None:
+        # After an outage, a statement that waits should prompt a new attempt, and not sit out a long back-off.
+        pool: ConnectionPool[Any] = ConnectionPool(
+            url,
+            kwargs=_CONNECTION,
+            min_size=1,
+            max_size=_MOST_CONNECTIONS,
+            configure=_use_the_schema,
+            reconnect_timeout=0.5,
+            open=True,
+        )
+        weakref.finalize(self, pool.close)
+        self.connection = pool.connection
+
+
+_pools: weakref.WeakValueDictionary[tuple[int, str], _Pool] = weakref.WeakValueDictionary()
 
 
 class PostgresJournal(SqlJournal):
@@ -30,38 +83,26 @@ class PostgresJournal(SqlJournal):
     def __init__(self, url: str) -> None:
         super().__init__()
         self._url = url
-        self._mutex = threading.Lock()
         self._leases: dict[tuple[str, int], None] = {}
-        self._listening = False
         try:
             given = conninfo_to_dict(url)
             self.location = f"PostgreSQL database {given.get('dbname', '')} at {given.get('host', 'localhost')}"
-            self._db = self._connect()
-            self._prepare()
+            with psycopg.connect(url, **_CONNECTION) as db:
+                self._prepare(db)
         except psycopg.Error as error:
             reason = Secrets(passwords_in(url)).mask(str(error).replace(url, "the URL"), {})
             raise UsageError(f"Can't open the PostgreSQL journal: {reason.strip()}") from None
+        self._pool = _pools[os.getpid(), url] = _pools.get((os.getpid(), url)) or _Pool(url)
         threading.Thread(target=_renew, args=[weakref.ref(self)], daemon=True).start()
 
-    def __del__(self) -> None:
-        if db := getattr(self, "_db", None):
-            db.close()
-
-    def _connect(self) -> psycopg.Connection[Any]:
-        db = psycopg.connect(
-            self._url, autocommit=True, connect_timeout=10, tcp_user_timeout=30_000, client_encoding="utf8"
-        )
-        db.execute("SET search_path TO sprag")
-        return db
-
-    def _prepare(self) -> None:
-        with self._db.transaction():
-            self._db.execute("SELECT pg_advisory_xact_lock(hashtext('sprag'))")
-            if self._db.execute("SELECT to_regclass('sprag.format')").fetchone() == (None,):
+    def _prepare(self, db: psycopg.Connection[Any]) -> None:
+        with db.transaction():
+            db.execute("SELECT pg_advisory_xact_lock(hashtext('sprag'))")
+            if db.execute("SELECT to_regclass('sprag.format')").fetchone() == (None,):
                 version = f"CREATE TABLE format AS SELECT {FORMAT} AS version"
                 tables = SCHEMA.format(name='TEXT COLLATE "C"', bytes="BYTEA")
-                self._db.execute(f"CREATE SCHEMA IF NOT EXISTS sprag; {tables} {version}".encode())
-            [(found,)] = self._db.execute("SELECT version FROM format").fetchall()
+                db.execute(f"CREATE SCHEMA IF NOT EXISTS sprag; {tables} {version}".encode())
+            [(found,)] = db.execute("SELECT version FROM format").fetchall()
         if found > FORMAT:
             raise UsageError(
                 f"The {self.location} has format {found}, and this Sprag reads format {FORMAT}. Upgrade Sprag."
@@ -69,20 +110,19 @@ class PostgresJournal(SqlJournal):
 
     def _query(self, sql: str, *values: object) -> list[Any]:
         deadline = time.monotonic() + PATIENCE
-        with self._mutex:
-            while True:
-                try:
-                    if self._db.closed:
-                        self._db = self._connect()
-                    cursor = self._db.execute(sql.replace("?", "%s").encode(), values)
-                    return cursor.fetchall() if cursor.description else []
-                except psycopg.OperationalError as error:
-                    if not self._db.closed or time.monotonic() > deadline:
-                        raise SpragError(f"The {self.location} failed: {error}") from None
-                    time.sleep(0.2)
+        while True:
+            db = None
+            try:
+                with self._pool.connection(timeout=1) as db:
+                    cursor = db.execute(sql.replace("?", "%s").encode(), values)
+                    rows: list[Any] = cursor.fetchall() if cursor.description else []
+                    return rows
+            except psycopg.OperationalError as error:
+                if (db and not db.closed) or time.monotonic() > deadline:
+                    raise SpragError(f"The {self.location} failed: {error}") from None
 
     @contextmanager
-    def claim(self, run_id: str, *, force: bool = False) -> Iterator[int]:
+    def _claim(self, run_id: str, force: bool) -> Iterator[int]:
         take = (
             f"INSERT INTO runs (id, owner, lease) VALUES (?, 1, {_NOW} + {LEASE}) ON CONFLICT (id) DO UPDATE "
             f"SET owner = runs.owner + 1, lease = excluded.lease WHERE ? OR runs.lease < {_NOW} RETURNING owner"
@@ -94,59 +134,55 @@ class PostgresJournal(SqlJournal):
             yield held[1]
         finally:
             del self._leases[held]
-            self._saved.pop(run_id, None)
             self._query("UPDATE runs SET lease = 0 WHERE id = ? AND owner = ?", *held)
 
     def renew(self) -> None:
         if held := list(self._leases):
             ours = "(id, owner) IN (SELECT * FROM unnest(?::text[], ?::int[]))"
             ids, owners = map(list, zip(*held, strict=True))
-            self._query(f"UPDATE runs SET lease = {_NOW} + {LEASE} WHERE lease > 0 AND {ours}", ids, owners)
+            locked = f"SELECT id FROM runs WHERE lease > 0 AND {ours} ORDER BY id FOR UPDATE"
+            self._query(f"UPDATE runs SET lease = {_NOW} + {LEASE} WHERE id IN ({locked})", ids, owners)
 
     def _is_held(self, run_id: str) -> bool:
         return bool(self._query(f"SELECT 1 FROM runs WHERE id = ? AND lease >= {_NOW}", run_id))
 
-    def _write(self, event: Event, owner: int, columns: dict[str, Any], durable: bool) -> bool:
-        # One statement, so that a process that freezes can't be holding the run's row. Every commit is durable.
-        settings = ", ".join(f"{name} = ?" for name in columns)
-        own = f"UPDATE runs SET {settings} WHERE id = ? AND owner = ? RETURNING id"
-        sql = (
-            f"WITH own AS ({own if columns else 'SELECT id FROM runs WHERE id = ? AND owner = ? FOR SHARE'}), "
-            "added AS (INSERT INTO events SELECT id, ?, ?, ? FROM own ON CONFLICT DO NOTHING) "
-            "SELECT pg_notify('sprag', id) FROM own"
-        )
-        return bool(
-            self._query(sql, *columns.values(), event.run, owner, event.seq, event.type, event.model_dump_json())
-        )
+    def _write(self, writes: Sequence[Write]) -> set[tuple[str, int]]:
+        events = [{"id": it.run, "owner": it.owner, "seq": it.seq, "type": it.type, "data": it.data} for it in writes]
+        rows = self._query(_WRITE, to_json(events).decode(), to_json(latest_columns(writes)).decode())
+        return {(id, owner) for id, owner, _ in rows}
 
-    def _publish(self, run_id: str, delta: TextDelta | None) -> None:
-        if delta is None:
-            self._query("SELECT pg_notify('sprag', ?)", run_id)
-            return
-        for start in range(0, len(delta.text), _LONGEST_DELTA):
-            piece = delta.model_copy(update={"text": valid(delta.text[start : start + _LONGEST_DELTA])})
-            self._query("SELECT pg_notify('sprag', ?)", piece.model_dump_json())
+    def _tell_of_an_order(self, run_id: str) -> None:
+        self._query("SELECT pg_notify(?, ?)", ORDERS, f"!{run_id}")
+
+    def _pass_on(self, deltas: Sequence[TextDelta]) -> None:
+        texts: defaultdict[tuple[str, int], str] = defaultdict(str)
+        for delta in deltas:
+            texts[delta.run, delta.seq] += valid(delta.text)
+        # PostgreSQL drops a notification that is the same as an earlier one, so each has its place in it.
+        notes = [
+            (channel_of(run), to_json([seq, at, text[at : at + _LONGEST_DELTA]]).decode())
+            for (run, seq), text in texts.items()
+            for at in range(0, len(text), _LONGEST_DELTA)
+        ]
+        if notes:
+            self._query("SELECT pg_notify(it ->> 0, it ->> 1) FROM json_array_elements(?) it", Json(notes))
 
     def listen(self, listener: JournalListener) -> Callable[[], None]:
-        stop = super().listen(listener)
-        if not self._listening:
-            self._listening, ready = True, threading.Event()
-            threading.Thread(target=self._listen, args=[ready], daemon=True).start()
-            ready.wait(10)
-        return stop
+        stop, held = super().listen(listener), ExitStack()
+        held.callback(stop)
+        held.enter_context(self._notifications.of(None))
+        return held.close
 
-    def _listen(self, ready: threading.Event) -> None:
-        """Pass on notifications. Those sent while the connection is down are lost, so readers also poll."""
-        while self._listeners:
-            with suppress(psycopg.OperationalError), self._connect() as db:
-                db.execute("LISTEN sprag")
-                ready.set()
-                while self._listeners:
-                    for note in db.notifies(timeout=1):
-                        delta = TextDelta.model_validate_json(note.payload) if note.payload.startswith("{") else None
-                        self._wake(delta.run if delta else note.payload, delta)
-            time.sleep(0.2)
-        self._listening = False
+    def following(self, run_id: str) -> AbstractContextManager[None]:
+        return self._notifications.of(run_id)
+
+    @cached_property
+    def _notifications(self) -> Notifications:
+        return Notifications(partial(psycopg.connect, self._url, **_CONNECTION), self._wake)
+
+
+def _use_the_schema(db: psycopg.Connection[Any]) -> None:
+    db.execute("SET search_path TO sprag")
 
 
 def _renew(reference: "weakref.ref[PostgresJournal]") -> None:

@@ -6,9 +6,10 @@ import time
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from typing import Any, Self, cast
 
 from pydantic import ConfigDict, TypeAdapter
@@ -18,7 +19,9 @@ from sprag.core.history import Summary
 from sprag.core.messages import Part
 from sprag.core.protocols import E
 from sprag.core.run import Listener
-from sprag.errors import RunBusy, UsageError
+from sprag.errors import RunBusy, SpragError, UsageError
+from sprag.journal.batches import Backlog, Batch, Batcher, Saving, Write
+from sprag.util.awaiting import entered_in_a_thread
 from sprag.util.text import batched
 
 FORMAT = 1
@@ -40,6 +43,7 @@ CREATE TABLE orders (run {name} NOT NULL, id TEXT NOT NULL, message TEXT, PRIMAR
 CREATE TABLE blobs (id TEXT PRIMARY KEY, data {bytes} NOT NULL);
 """
 PAGE = 500
+_TAKEN_OVER = "another process has taken it over"
 _summaries = TypeAdapter(Summary)
 _parts = TypeAdapter(tuple[Part, ...], config=ConfigDict(defer_build=True))
 # Stands between an order's message and the JSON of its attachments.
@@ -81,13 +85,36 @@ class SqlJournal(ABC):
     def __init__(self) -> None:
         self._listeners: list[JournalListener] = []
         self._saved: dict[str, Summary] = {}
+        self._backlogs: dict[str, Backlog] = {}
+        self._batcher = Batcher()
+
+    @contextmanager
+    def claim(self, run_id: str, *, force: bool = False, in_batches: bool = False) -> Iterator[int]:
+        """For a run that is written `in_batches`, and its children, `append` doesn't wait. Letting go of it does."""
+        with self._claim(run_id, force) as owner:
+            backlog = Backlog(owner)
+            if in_batches or run_id.rpartition("~")[0] in self._backlogs:
+                self._backlogs[run_id] = backlog
+            try:
+                yield owner
+            finally:
+                if backlog.latest:
+                    backlog.latest.done.result()
+                if self._backlogs.get(run_id) is backlog:
+                    del self._backlogs[run_id]
+                self._saved.pop(run_id, None)
+            backlog.check()
+
+    def claim_to_serve(self, run_id: str, *, force: bool = False) -> AbstractAsyncContextManager[int]:
+        """A claim for a server, whose event loop must never wait for the database."""
+        return entered_in_a_thread(self.claim(run_id, force=force, in_batches=True))
 
     @abstractmethod
-    def claim(self, run_id: str, *, force: bool = False) -> AbstractContextManager[int]: ...
+    def _claim(self, run_id: str, force: bool) -> AbstractContextManager[int]: ...
 
     @abstractmethod
-    def _write(self, event: Event, owner: int, columns: dict[str, Any], durable: bool) -> bool:
-        """Insert the event and set the run's columns, in one transaction, unless the run has another owner."""
+    def _write(self, writes: Sequence[Write]) -> set[tuple[str, int]]:
+        """In one transaction, make the writes whose runs still have that owner. Return those runs and owners."""
 
     @abstractmethod
     def _query(self, sql: str, *values: object) -> list[Any]: ...
@@ -95,8 +122,16 @@ class SqlJournal(ABC):
     @abstractmethod
     def _is_held(self, run_id: str) -> bool: ...
 
-    def _publish(self, run_id: str, delta: TextDelta | None) -> None:
-        self._wake(run_id, delta)
+    def _tell_of_an_order(self, run_id: str) -> None:
+        self._wake(f"!{run_id}", None)
+
+    def _pass_on(self, deltas: Sequence[TextDelta]) -> None:
+        for delta in deltas:
+            self._wake(delta.run, delta)
+
+    def following(self, run_id: str) -> AbstractContextManager[None]:
+        """Within this block, listeners hear of the run's events and live text. Otherwise they may not."""
+        return nullcontext()
 
     def _wake(self, run_id: str, delta: TextDelta | None) -> None:
         for listener in self._listeners:
@@ -107,7 +142,10 @@ class SqlJournal(ABC):
         return lambda: setattr(self, "_listeners", [other for other in self._listeners if other is not listener])
 
     def announce(self, delta: TextDelta) -> None:
-        self._publish(delta.run, delta)
+        if delta.run in self._backlogs:
+            self._batcher.add(lambda batch: batch.deltas.append(delta), self._commit)
+        else:
+            self._pass_on([delta])
 
     def announcing(self, listener: Listener | None) -> Listener:
         """A run's listener that also passes live text on to those who follow the run."""
@@ -120,25 +158,59 @@ class SqlJournal(ABC):
 
         return hear
 
-    def append(self, event: Event, owner: int, summary: Summary, *, durable: bool) -> None:
+    def append(self, event: Event, owner: int, summary: Summary, *, durable: bool) -> Saving | None:
         columns = {} if summary is self._saved.get(event.run) else _columns(summary, event.time)
-        if not self._write(event, owner, columns, durable):
-            raise busy(event.run, "another process has taken it over")
+        write = Write(event.run, owner, event.seq, event.type, event.model_dump_json(), columns, durable)
+        backlog, saving = self._backlogs.get(event.run), None
+        if backlog and backlog.owner == owner:
+            backlog.check()
+            backlog.writes.append(write)
+            backlog.latest = self._batcher.add(lambda batch: batch.writes.append((backlog, write)), self._commit)
+            saving = Saving(backlog, backlog.latest)
+        elif backlog or not self._write([write]):
+            raise busy(event.run, _TAKEN_OVER)
         self._saved[event.run] = summary
+        return saving
+
+    def _commit(self, batch: Batch) -> None:
+        with suppress(SpragError):  # Live text is not worth a run.
+            self._pass_on(batch.deltas)
+        for page in batched(batch.writes, PAGE):
+            wanted = [(backlog, write) for backlog, write in page if not backlog.error]
+            try:
+                owned = self._write([write for _, write in wanted]) if wanted else set()
+            except Exception as error:
+                for backlog, _ in wanted:
+                    backlog.error = error
+                continue
+            for backlog, write in wanted:
+                backlog.writes.popleft()
+                backlog.error = None if (write.run, write.owner) in owned else busy(write.run, _TAKEN_OVER)
+        for backlog, action in batch.afterwards:
+            try:
+                backlog.check()
+                action()
+            except Exception as error:
+                backlog.error = error
+        # A backlog keeps its latest batch, and needs none of the other runs' events.
+        batch.writes.clear()
 
     def rows(self, run_id: str, *, after: int = 0, only: Sequence[type[Event]] = ()) -> list[tuple[int, str, str]]:
         types = [kind.type_name() for kind in only if kind is not Event]
-        of_type = f"AND type IN ({_marks(types)})" if types else ""
+        of_type = f"AND type IN ({marks(types)})" if types else ""
         sql = f"SELECT seq, type, data FROM events WHERE run = ? AND seq > ? {of_type} ORDER BY seq LIMIT {PAGE}"
         return self._query(sql, run_id, after, *types)
 
     def read(self, run_id: str, *, after: int = 0, only: Sequence[type[E]] = ()) -> Iterator[E]:
-        while True:
-            rows = self.rows(run_id, after=after, only=only)
+        """The events that this process has recorded, as well as those that are in the database."""
+        unwritten = backlog.writes.copy() if (backlog := self._backlogs.get(run_id)) else ()
+        while rows := self.rows(run_id, after=after, only=only):
             yield from (cast(E, decode(data)) for _, _, data in rows)
-            if len(rows) < PAGE:
-                return
             after = rows[-1][0]
+            if len(rows) < PAGE:
+                break
+        types = [kind.type_name() for kind in only if kind is not Event]
+        yield from (cast(E, decode(it.data)) for it in unwritten if it.seq > after and (it.type in types or not types))
 
     def summary(self, run_id: str) -> Summary | None:
         rows = self._query("SELECT summary FROM runs WHERE id = ? AND summary IS NOT NULL", run_id)
@@ -167,7 +239,7 @@ class SqlJournal(ABC):
             f"({' OR '.join(f'{name} = ?' for name in scopes)})": list(scopes.values()),
             "id >= ? AND id < ?": prefix and [prefix, prefix + "\x7f"],
             " AND ".join([r"words LIKE ? ESCAPE '\'"] * len(words)): patterns,
-            f"status IN ({_marks(statuses)})": statuses,
+            f"status IN ({marks(statuses)})": statuses,
             "active < ?": before and [before.timestamp()],
             "active >= ?": since and [since.timestamp()],
             "(started, id) < (?, ?)": last,
@@ -208,7 +280,7 @@ class SqlJournal(ABC):
 
     def post(self, run_id: str, order: Order) -> None:
         self._query("INSERT INTO orders VALUES (?, ?, ?) ON CONFLICT DO NOTHING", run_id, order.id, order.message)
-        self._publish(f"!{run_id}", None)
+        self._tell_of_an_order(run_id)
 
     def orders(self, run_id: str) -> list[Order]:
         return [Order(*row) for row in self._query("SELECT id, message FROM orders WHERE run = ? ORDER BY id", run_id)]
@@ -218,7 +290,12 @@ class SqlJournal(ABC):
         return [id for (id,) in rows]
 
     def drop(self, run_id: str, order: Order) -> None:
-        self._query("DELETE FROM orders WHERE run = ? AND id = ?", run_id, order.id)
+        """Delete an order, once all that its run has recorded so far is in the database."""
+        delete = partial(self._query, "DELETE FROM orders WHERE run = ? AND id = ?", run_id, order.id)
+        if backlog := self._backlogs.get(run_id):
+            backlog.latest = self._batcher.add(lambda batch: batch.afterwards.append((backlog, delete)), self._commit)
+        else:
+            delete()
 
     def missing(self, ids: Sequence[str]) -> set[str]:
         return set(ids) - {id for (id,) in self._blob_rows("id", ids)}
@@ -241,11 +318,11 @@ class SqlJournal(ABC):
 
     def keep_only(self, wanted: set[str], among: Sequence[str]) -> None:
         for batch in batched([id for id in among if id not in wanted], PAGE):
-            self._query(f"DELETE FROM blobs WHERE id IN ({_marks(batch)})", *batch)
+            self._query(f"DELETE FROM blobs WHERE id IN ({marks(batch)})", *batch)
 
     def _blob_rows(self, columns: str, ids: Sequence[str]) -> Iterator[Any]:
         for batch in batched(ids, PAGE):
-            yield from self._query(f"SELECT {columns} FROM blobs WHERE id IN ({_marks(batch)})", *batch)
+            yield from self._query(f"SELECT {columns} FROM blobs WHERE id IN ({marks(batch)})", *batch)
 
     def copy_to(self, other: "SqlJournal") -> int:
         """Copy what the other journal lacks, and count the events. It can be repeated, or resumed after a crash."""
@@ -292,5 +369,10 @@ def _columns(summary: Summary, moment: datetime) -> dict[str, Any]:
     }
 
 
-def _marks(values: Sequence[object]) -> str:
+def latest_columns(writes: Sequence[Write]) -> list[dict[str, Any]]:
+    """For each run and owner whose columns change, their last values."""
+    return list({it[:2]: {"id": it.run, "owner": it.owner, **it.columns} for it in writes if it.columns}.values())
+
+
+def marks(values: Sequence[object]) -> str:
     return ", ".join("?" * len(values))

@@ -1,17 +1,18 @@
 """The journal in one SQLite file, shared by any number of processes on one machine."""
 
+import json
 import os
 import sqlite3
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from sprag.core.events import Event
 from sprag.errors import UsageError
-from sprag.journal.sql import FORMAT, SCHEMA, SqlJournal, busy
+from sprag.journal.batches import Write
+from sprag.journal.sql import FORMAT, SCHEMA, SqlJournal, busy, latest_columns, marks
 from sprag.util.paths import locked, private_folder, state_folder
 from sprag.util.text import short_hash
 
@@ -24,15 +25,17 @@ class SqliteJournal(SqlJournal):
         self.path = Path(path).expanduser().resolve() if path else state_folder() / "journal.db"
         self.location = str(self.path)
         self._locks = private_folder(self.path.with_name(f"{self.path.name}-locks"))
-        self._mutex = threading.Lock()
+        self._writing, self._reading = threading.Lock(), threading.Lock()
         self._held: set[str] = set()
         try:
             # Two processes that switch a new file to WAL together would fail at once, whatever the busy timeout.
             with locked(self._locks / "open", wait=True):
-                self._db = self._open()
+                # A reader has a connection of its own, so that it never waits for a writer.
+                self._db, self._reader = self._open(), self._open()
         except (sqlite3.Error, OSError) as error:
             raise UsageError(f"Can't open the journal {self.path}: {error}. It has not been changed.") from None
         weakref.finalize(self, self._db.close)
+        weakref.finalize(self, self._reader.close)
 
     def _open(self) -> sqlite3.Connection:
         if not self.path.exists():
@@ -50,7 +53,7 @@ class SqliteJournal(SqlJournal):
         return db
 
     @contextmanager
-    def claim(self, run_id: str, *, force: bool = False) -> Iterator[int]:
+    def _claim(self, run_id: str, force: bool) -> Iterator[int]:
         lock = self._locks / short_hash(run_id)
         with ExitStack() as held:
             # Readers test the run's lock to see whether it is alive. They take turns with us, so as not to look busy.
@@ -63,7 +66,6 @@ class SqliteJournal(SqlJournal):
                         raise busy(run_id, "another process is working on it") from None
             self._held.add(run_id)
             held.callback(self._held.discard, run_id)
-            held.callback(self._saved.pop, run_id, None)
             take = (
                 "INSERT INTO runs (id, owner) VALUES (?, 1) ON CONFLICT DO UPDATE SET owner = owner + 1 RETURNING owner"
             )
@@ -79,23 +81,33 @@ class SqliteJournal(SqlJournal):
         except BlockingIOError:
             return True
 
-    def _write(self, event: Event, owner: int, columns: dict[str, Any], durable: bool) -> bool:
-        row = [event.run, event.seq, event.type, event.model_dump_json(), event.run, owner]
-        with self._mutex, ExitStack() as after:
-            if durable:
+    def _write(self, writes: Sequence[Write]) -> set[tuple[str, int]]:
+        ids = list({write.run for write in writes})
+        with self._writing, ExitStack() as after:
+            if any(write.durable for write in writes):
                 self._db.execute("PRAGMA synchronous = FULL")
                 after.callback(self._db.execute, "PRAGMA synchronous = NORMAL")
             with self._db:
                 self._db.execute("BEGIN IMMEDIATE")
-                insert = "INSERT INTO events SELECT ?, ?, ?, ? FROM runs WHERE id = ? AND owner = ?"
-                if not self._db.execute(insert, row).rowcount:
-                    return False
-                if columns:
-                    settings = ", ".join(f"{name} = ?" for name in columns)
-                    self._db.execute(f"UPDATE runs SET {settings} WHERE id = ?", [*columns.values(), event.run])
-        self._wake(event.run, None)
-        return True
+                owners = f"SELECT json_group_object(id, owner) FROM runs WHERE id IN ({marks(ids)})"
+                owned = set(json.loads(self._db.execute(owners, ids).fetchone()[0]).items())
+                writes = [write for write in writes if (write.run, write.owner) in owned]
+                self._insert("events", [(it.run, it.seq, it.type, it.data) for it in writes])
+                if changed := latest_columns(writes):
+                    settings = ", ".join(f"{name} = excluded.{name}" for name in changed[0] if name != "id")
+                    rows = [tuple(it.values()) for it in changed]
+                    self._insert(f"runs ({', '.join(changed[0])})", rows, f"ON CONFLICT (id) DO UPDATE SET {settings}")
+        for run_id in ids:
+            self._wake(run_id, None)
+        return {(write.run, write.owner) for write in writes}
+
+    def _insert(self, table: str, rows: Sequence[Sequence[object]], conflict: str = "") -> None:
+        """In one statement, since after each this thread must wait for its turn to run."""
+        if rows:
+            values = ", ".join([f"({marks(rows[0])})"] * len(rows))
+            self._db.execute(f"INSERT INTO {table} VALUES {values} {conflict}", [it for row in rows for it in row])
 
     def _query(self, sql: str, *values: object) -> list[Any]:
-        with self._mutex:
-            return self._db.execute(sql, values).fetchall()
+        mutex, db = (self._reading, self._reader) if sql.startswith("SELECT") else (self._writing, self._db)
+        with mutex:
+            return db.execute(sql, values).fetchall()

@@ -87,6 +87,7 @@ class Attempts(Layer):
                 if self.is_spent(run):
                     raise type(error)(NO_MORE.format(error=error, why="the budget is spent.")) from None
                 run.record(_failure(run, turn, str(error)), durable=True)
+                await run.saved()
 
     async def _start_afresh(self, run: Run, failure: AttemptFailed, earlier: Sequence[AttemptFailed]) -> None:
         try:

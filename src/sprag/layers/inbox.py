@@ -22,11 +22,12 @@ def deliver(journal: SqlJournal, run: Run, *, at_once: bool = False) -> bool:
     messages = [] if run.parent else [order for order in journal.orders(run.id) if order.message]
     if not messages or (_is_being_decided(run) and not at_once):
         return False
+    seq = run.seq
     for order in messages:
         if not any(order.id == it.order or order.key == it.key for it in run.events(RunResumed)):
             run.record(order.as_event())
         journal.drop(run.id, order)
-    return True
+    return run.seq > seq
 
 
 def _is_being_decided(run: Run) -> bool:

@@ -1,5 +1,6 @@
 """Moves a large result to a file, and leaves the model its head, its tail and the way to the rest."""
 
+import asyncio
 import hashlib
 from dataclasses import replace
 from pathlib import Path
@@ -51,7 +52,7 @@ class Offload(Layer):
         path.write_bytes(text.encode())
         if run.top.summary.queue:
             blob = hashlib.sha256(text.encode()).hexdigest()
-            run.journal.store({blob: text.encode()})
+            await asyncio.to_thread(run.journal.store, {blob: text.encode()})
             run.top.record(OutputKept(name=path.name, blob=blob))
         history = run.history
         can_read_files = run.workspace is not None and "read_file" in run.setup.tools

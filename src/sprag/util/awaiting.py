@@ -1,8 +1,8 @@
-"""Two other ways to call an async function: from code that isn't async, and as a stream of what it reports."""
+"""Between code that is async and code that blocks."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from sprag.errors import UsageError
@@ -29,3 +29,24 @@ async def streamed(start: Callable[[Callable[[T], None]], Coroutine[Any, Any, An
     finally:
         running.cancel()
         await asyncio.gather(running, return_exceptions=True)
+
+
+@asynccontextmanager
+async def entered_in_a_thread(manager: AbstractContextManager[T]) -> AsyncIterator[T]:
+    """For a context manager that blocks as it is entered or left. It isn't told of exceptions."""
+    held = ExitStack()
+    try:
+        yield await _to_its_end(lambda: held.enter_context(manager))
+    finally:
+        await _to_its_end(held.close)
+
+
+async def _to_its_end(function: Callable[[], T]) -> T:
+    """Call a function in a thread. That can't be stopped, so a cancellation waits for it."""
+    running = asyncio.get_running_loop().run_in_executor(None, function)
+    try:
+        return await asyncio.shield(running)
+    finally:
+        while not running.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([running])

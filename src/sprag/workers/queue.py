@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
@@ -16,6 +16,7 @@ from sprag.core.runner import checked_id, checked_message
 from sprag.errors import Conflict, RunBusy, SpragError
 from sprag.journal import SqlJournal
 from sprag.journal.feed import Feed
+from sprag.journal.sql import Order
 from sprag.session import Session
 from sprag.util.text import Secrets, short_hash
 from sprag.workers.worker import Worker
@@ -42,12 +43,16 @@ class LocalDispatcher:
         self._worker = worker
         self._slots = asyncio.Semaphore(concurrency)
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        # The runs that have had news since their task began.
+        self._again: set[str] = set()
 
     async def start(self) -> None:
         self._worker.start()
 
     async def wake(self, run_id: str, *, news: bool = True) -> None:
-        if run_id not in self._tasks and not self._worker.stopping:
+        if run_id in self._tasks:
+            self._again.update([run_id] if news else [])
+        elif not self._worker.stopping:
             self._tasks[run_id] = asyncio.create_task(self._work(run_id))
 
     async def _work(self, run_id: str) -> None:
@@ -60,6 +65,9 @@ class LocalDispatcher:
             logging.getLogger("sprag").exception("The run %s could not be carried out.", run_id)
         finally:
             del self._tasks[run_id]
+        if run_id in self._again:
+            self._again.remove(run_id)
+            await self.wake(run_id)
 
     async def stop(self) -> None:
         await self._worker.stop()
@@ -77,7 +85,8 @@ class RunQueue:
     most_queued: int
     obstacle: Callable[[Summary], str | None]
     feed: Feed
-    _submitting: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _shipping: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _arriving: dict[str, asyncio.Event] = field(default_factory=dict)
 
     @cached_property
     def _saver(self) -> TreeSaver | None:
@@ -88,24 +97,36 @@ class RunQueue:
         """Queue a run. Return it, and whether it is new. The same key gives the same run."""
         task = checked_message(task)
         id = self.id_for(key) if key else checked_id(None)
-        async with self._submitting:
-            if not (earlier := self._earlier(id, task)):
-                self.check_room()
-                saver, workspace = self._saver, self.agent.workspace
-                shipped = await asyncio.to_thread(saver.save, workspace) if saver and workspace else None
-                with self.journal.claim(id) as owner:
-                    if not (earlier := self._earlier(id, task)):
-                        # Until the last event, the run isn't on the queue, and a repeated request starts it afresh.
-                        self.journal.delete(id)
-                        run = Run(id, self.journal, owner)
-                        run.secrets.add(self.agent.setup.model.keys)
-                        run.record(RunStarted(task=task, project=str(self.agent.project)))
-                        if shipped:
-                            run.record(shipped)
-                        run.record(RunQueued(queue=self.name), durable=True)
-        if earlier:
+        while id in self._arriving:
+            await self._arriving[id].wait()
+        if earlier := self._earlier(id, task):
             return earlier, False
-        await self.dispatcher.wake(id)
+        self.check_room()
+        self._arriving[id] = asyncio.Event()
+        try:
+            summary, is_new = await self._enter(id, task)
+        finally:
+            self._arriving.pop(id).set()
+        await self.dispatcher.wake(id, news=is_new)
+        return summary, is_new
+
+    async def _enter(self, id: str, task: str) -> tuple[Summary, bool]:
+        saver, workspace = self._saver, self.agent.workspace
+        async with self._shipping:
+            shipped = await asyncio.to_thread(saver.save, workspace) if saver and workspace else None
+        async with self.journal.claim_to_serve(id) as owner:
+            if owner > 1:
+                if earlier := self._earlier(id, task):
+                    return earlier, False
+                # Until the last event, the run isn't on the queue, and a repeated request starts it afresh.
+                await asyncio.to_thread(self.journal.delete, id)
+            run = Run(id, self.journal, owner)
+            run.secrets.add(self.agent.setup.model.keys)
+            run.record(RunStarted(task=task, project=str(self.agent.project)))
+            if shipped:
+                run.record(shipped)
+            run.record(RunQueued(queue=self.name), durable=True)
+            await run.saved()
         return run.summary, True
 
     def id_for(self, key: str) -> str:
@@ -118,7 +139,7 @@ class RunQueue:
         return found if found and found.queue else None
 
     def check_room(self) -> None:
-        if self.journal.queued(self.name) >= self.most_queued:
+        if self.journal.queued(self.name) + len(self._arriving) >= self.most_queued:
             raise QueueFull(f"{self.most_queued} runs are queued already. Try again later.")
 
     async def sweep(self) -> None:
@@ -148,6 +169,14 @@ class QueuedSession(Session):
             if order.message is None:
                 self.journal.drop(run.id, order)
         run.record(RunQueued(queue=self._queue.name), durable=True)
+
+    @asynccontextmanager
+    async def _claim(self) -> AsyncIterator[int]:
+        async with self.journal.claim_to_serve(self.id) as owner:
+            yield owner
+
+    async def _post(self, order: Order) -> None:
+        await asyncio.to_thread(self.journal.post, self.id, order)
 
     def _takes_orders(self) -> bool:
         return self.summary.queue == self._queue.name

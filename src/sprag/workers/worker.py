@@ -17,6 +17,7 @@ from sprag.journal import SqlJournal
 from sprag.layers.inbox import deliver
 from sprag.project import Options, Project, RunSettings
 from sprag.session import CANCELLED
+from sprag.util.awaiting import entered_in_a_thread
 from sprag.workers.working_copy import fetch_outputs, working_copy
 
 GRACE = 10
@@ -101,9 +102,9 @@ class Worker:
         if force and run_id in self._at_work:
             await self._interrupt([run_id])
         while not self.stopping and self._has_work(run_id):
-            with self.journal.claim(run_id, force=force) as owner:
+            async with self.journal.claim_to_serve(run_id, force=force) as owner:
                 run, force = Run(run_id, self.journal, owner, self.journal.announcing(self.on_event)), False
-                if self._has_work(run_id):
+                if not self.stopping and self._has_work(run_id):
                     await self._supervise(run)
 
     def _has_work(self, run_id: str) -> bool:
@@ -138,10 +139,10 @@ class Worker:
             deliver(self.journal, run)
             fetch_outputs(run)
             async with AsyncExitStack() as held:
-                agent = self.agent_for(run.summary)
+                agent = await asyncio.to_thread(self.agent_for, run.summary)
                 if agent.workspace and run.events(WorkspaceShipped):
                     agent = await held.enter_async_context(working_copy(run, agent))
-                held.enter_context(agent.attached(run))
+                await held.enter_async_context(entered_in_a_thread(agent.attached(run)))
                 await agent.work_on(run, RunResumed())
         except Exception as error:
             # The runner has recorded its own endings. What is left went wrong before it began, or took the run away.

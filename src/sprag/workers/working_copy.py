@@ -54,20 +54,20 @@ async def working_copy(run: Run, agent: Agent) -> AsyncIterator[Agent]:
         before = run.summary.workspace
         run.record(WorkspaceBuilt(workspace=str(workspace), token=token))
         _tell(run, before, workspace, lost, [name for name in shipped.left_out if Path(name).name not in INSTALLED])
-    run.before_recording.append(lambda event: _store_contents(run, workspace, event))
+    run.before_changes.append(lambda event: _store_contents(run, workspace, event))
 
     def resolved(names: Sequence[str | Path]) -> list[Path]:
         return [(original / Path(name).expanduser()).resolve() for name in names]
 
-    read, write = (
-        [*resolved(agent.sandbox.read), *lend_dependencies(original, copy.root)],
-        resolved(agent.sandbox.write),
-    )
+    read = [*resolved(agent.sandbox.read), *await asyncio.to_thread(lend_dependencies, original, copy.root)]
+    write = resolved(agent.sandbox.write)
     yield agent.at(
         workspace, copy.root, replace(agent.sandbox, read=read, write=write, outside=False, original=original)
     )
 
-    if all(can_store(name, entry) and os.path.basename(name) != ".git" for name, entry in stored.project().items()):
+    await run.saved()
+    tree = await asyncio.to_thread(stored.project)
+    if all(can_store(name, entry) and os.path.basename(name) != ".git" for name, entry in tree.items()):
         await asyncio.to_thread(copy.remove, workspace)
 
 

@@ -468,6 +468,7 @@ async def checkpoint(run: Run, call: Call | None, cause: str) -> AsyncIterator[A
     token, step = f"{top.seq}", top.summary.steps
     tree, commits, too_big = await asyncio.to_thread(store.begin, token)
     top.record(CheckpointTaken(token=token, tree=tree, commits=commits, step=step, call_key=call_key, cause=cause))
+    await top.saved()
     if too_big:
         top.notify(f"Too big for checkpoints, so undo can't bring them back: {some(too_big)}")
     beating = asyncio.create_task(_beat(store))
@@ -500,7 +501,7 @@ async def close_checkpoint(run: Run) -> None:
     if any(change.by_git for change in changes):
         confirmed = await asyncio.to_thread(provenance_of(run, event).confirmed, changes)
         event = event.model_copy(update={"changes": tuple(confirmed)})
-    top.record(event)
+    await _record_changes(top, event)
     if lost := [change.path for change in changes if change.is_lost]:
         top.notify(
             f"Step {opened.step} changed or deleted {some(lost)}, and checkpoints hold no copy to undo that with."
@@ -517,9 +518,17 @@ async def record_jobs(run: Run, call: Call | None = None) -> bool:
     if changes or git:
         where: dict[str, Any] = {"step": top.summary.steps, "call_key": call and run.call_key(call), "cause": "job"}
         top.record(CheckpointTaken(token=str(top.seq), tree=tree, **where))
-        top.record(FilesChanged(changes=tuple(changes), git=tuple(git), guessed=guessed, **where))
+        await _record_changes(top, FilesChanged(changes=tuple(changes), git=tuple(git), guessed=guessed, **where))
     store.forget_jobs(all_have_ended=have_ended)
     return bool(changes or git)
+
+
+async def _record_changes(top: Run, event: FilesChanged) -> None:
+    """The store forgets what it found as soon as it goes on, so the journal must have that first."""
+    for prepare in top.before_changes if event.changes else ():
+        await asyncio.to_thread(prepare, event)
+    top.record(event)
+    await top.saved()
 
 
 def recorded_for(run: Run, call: Call) -> list[FilesChanged]:
