@@ -4,8 +4,10 @@ python benchmarks/race.py [FILES ...]. It installs the other two, then goes on i
 loopback. Linux only.
 """
 
+import compileall
 import json
 import os
+import pty
 import socket
 import statistics
 import subprocess
@@ -109,6 +111,20 @@ def seconds_of(command, **options):
     return time.perf_counter() - began
 
 
+def seconds_to_the_prompt(root, env):
+    ours, theirs = pty.openpty()
+    began, shown = time.perf_counter(), b""
+    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    with subprocess.Popen([SPRAG], cwd=root, env=env | {"TERM": "xterm"}, **streams) as process:
+        os.close(theirs)
+        while b">" not in shown.partition(b"/help.")[2]:
+            shown += os.read(ours, 1 << 16)
+        seconds = time.perf_counter() - began
+        process.kill()
+    os.close(ours)
+    return seconds
+
+
 def race(files):
     with scripted(script := Script(), CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1") as (root, env):
         (settings := Path(env["HOME"], ".codex")).mkdir()
@@ -125,9 +141,10 @@ def race(files):
 
         first, _ = run("Sprag", 1)
         steps, wholes, sizes = ({agent: [] for agent in COMMANDS} for _ in range(3))
-        imports = []
+        imports, prompts = [], []
         for _ in range(ROUNDS):
             imports.append(seconds_of([sys.executable, "-c", "import anthropic"]))
+            prompts.append(seconds_to_the_prompt(root, env))
             for agent in COMMANDS:
                 steps[agent].append(run(agent, STEPS)[1])
                 wholes[agent].append(run(agent, 1)[0])
@@ -145,6 +162,9 @@ def race(files):
             f"{whole[agent]:.2f} s ({whole[agent] / importing:.2f} imports), first request {sizes[agent] / 1000:.0f} KB"
         )
     print(f"  Sprag with two hooks and five guards: {checked * 1000:.0f} ms ({checked / ours:.1f} plain steps)")
+    print(
+        f"  Sprag's prompt: {statistics.median(prompts):.2f} s ({statistics.median(prompts) / importing:.2f} imports)"
+    )
     print(f"  Sprag's first run ever in this project: {first:.1f} s")
 
 
@@ -160,6 +180,7 @@ def in_isolation():
 
 if __name__ == "__main__":
     in_isolation()
+    compileall.compile_dir(ROOT / "src", quiet=1)  # as installing does
     tempfile.tempdir = "/var/tmp"  # A sandbox may treat /tmp as its own.
     for size in map(int, sys.argv[1:] or SIZES):
         race(size)

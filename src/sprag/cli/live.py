@@ -2,10 +2,6 @@
 
 from pathlib import Path
 
-from markdown_it import MarkdownIt
-from rich.console import Console
-from rich.markdown import Markdown
-
 from sprag.cli.progress import Progress
 from sprag.cli.terminal import inert, say, show_diff
 from sprag.core import events
@@ -18,6 +14,10 @@ _MOST_DIFFS = 5
 
 def show_markdown(text: str) -> None:
     """Render Markdown with HTML off, so that `List<int>` stays visible. A link shows where it leads."""
+    from markdown_it import MarkdownIt
+    from rich.console import Console
+    from rich.markdown import Markdown
+
     markdown = Markdown("", hyperlinks=False, code_theme="ansi_dark")
     markdown.parsed = MarkdownIt(options_update={"html": False}).enable(["strikethrough", "table"]).parse(inert(text))
     for token in (inner for outer in markdown.parsed for inner in outer.children or []):

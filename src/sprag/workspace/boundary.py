@@ -217,9 +217,10 @@ def is_secret(path: str | Path) -> bool:
 
 def holds_secrets(path: str | Path) -> bool:
     """Whether a file is secret by its name, or by what is in it."""
-    if is_secret(path):
+    name = str(path).rpartition("/")[2].lower()  # This is asked of every file in the project.
+    if _MAY_BE_SECRET.search(name) and is_secret(path):
         return not os.path.isdir(path)
-    if not (_MAY_HOLD_A_KEY.search(os.path.basename(path).lower()) and os.path.isfile(path)):
+    if not (_MAY_HOLD_A_KEY.search(name) and os.path.isfile(path)):
         return False
     with suppress(OSError), open(path, "rb") as file:
         start = file.read(20_000)
