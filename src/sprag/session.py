@@ -36,6 +36,7 @@ from sprag.workspace.undo import Outcome, Review
 CANCELLED = RunEnded(status="cancelled", reason="The run was cancelled.")
 _AT_WORK = ("running", "queued")
 _PATIENCE = 15
+_COMPLETED = "The run {id} has completed. Send a message to continue it."
 
 
 class Session(Generic[Output]):
@@ -140,9 +141,11 @@ class Session(Generic[Output]):
     async def resume(self, limits: LimitsRaised | None = None) -> None:
         """Go on with no new message, and perhaps with higher limits."""
         if self.summary.status == "completed":
-            raise Conflict(f"The run {self.id} has completed. Send a message to continue it.")
+            raise Conflict(_COMPLETED.format(id=self.id))
 
         def resumed(run: Run) -> RunResumed:
+            if run.summary.status == "completed":
+                raise Conflict(_COMPLETED.format(id=self.id))
             if limits:
                 run.record(limits)
             return RunResumed()
@@ -153,13 +156,16 @@ class Session(Generic[Output]):
         if self._working:
             self._working.cancel()
             await asyncio.wait([self._working])
-        elif self.summary.status in ("completed", "stopped", "failed"):
-            raise Conflict(f"The run {self.id} has ended already.")
-        elif self.summary.status != "cancelled":
+        elif self._can_be_cancelled(self.summary):
             async with self._claimed_or_ordered(Order.new(None)) as run:
-                if run:
+                if run and self._can_be_cancelled(run.summary):
                     deliver(self.journal, run, at_once=True)
                     run.record(CANCELLED, durable=True)
+
+    def _can_be_cancelled(self, found: Summary) -> bool:
+        if found.status in ("completed", "stopped", "failed"):
+            raise Conflict(f"The run {self.id} has ended already.")
+        return found.status != "cancelled"
 
     async def events(self, after: int = 0) -> AsyncGenerator[list[Row], None]:
         """The run's events after a number, in batches as they come, until it ends."""
@@ -264,7 +270,6 @@ class Session(Generic[Output]):
                 await self._post(order)
                 run = None
             yield run
-        await self._wake()
 
     # A `QueuedSession` overrides the rest.
 
@@ -311,9 +316,6 @@ class Session(Generic[Output]):
 
     async def _post(self, order: Order) -> None:
         self.journal.post(self.id, order)
-
-    async def _wake(self) -> None:
-        """Called after each request, once the run has been let go."""
 
     def _feed(self) -> AbstractContextManager[Feed]:
         feed = Feed(self.journal)

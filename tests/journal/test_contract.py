@@ -16,6 +16,7 @@ from sprag import Agent, Layer, Run, RunBusy, UsageError, events
 from sprag.journal import SqliteJournal, open_journal
 from sprag.journal.sql import Order
 from sprag.server import Service
+from sprag.session import Session
 from sprag.testing import ScriptedModel, call
 
 TWENTY_RUNS = """
@@ -196,6 +197,40 @@ def test_while_the_database_is_locked_a_server_goes_on_but_neither_acts_nor_ackn
 
     asyncio.run(main())
     assert acted == ["once"]
+
+
+def test_a_refused_request_still_wakes_a_worker_that_it_may_have_turned_away(journal):
+    service, woken = Service(Agent(ScriptedModel(), journal=journal)), []
+
+    async def wake(id, news=True):
+        woken.append(id)
+
+    async def main():
+        service.serving.runs.dispatcher.wake = wake
+        id = (await service.submit("Go.")).id
+        with pytest.raises(UsageError):
+            await service.serving.session(id).answer(True)
+        return id
+
+    assert [asyncio.run(main())] * 2 == woken
+
+
+def test_a_run_that_completes_while_a_cancel_waits_for_it_stays_completed(journal):
+    async def main():
+        start(journal, "r")
+        session, claim = Session(journal, "r"), journal.claim
+
+        def claim_after_it_ends(id):
+            with claim(id) as owner:
+                Run(id, journal, owner).record(events.RunEnded(status="completed"))
+            return claim(id)
+
+        journal.claim = claim_after_it_ends
+        await session.cancel()
+
+    with pytest.raises(UsageError, match="has ended already"):
+        asyncio.run(main())
+    assert journal.summary("r").status == "completed"
 
 
 def test_blobs_are_stored_once(journal):

@@ -3,7 +3,7 @@
 import pytest
 from support.server import use
 
-from sprag import Agent, Hook, Note, RunFailed, RunStopped, UsageError, tool
+from sprag import Agent, Guard, Hook, Note, RunFailed, RunStopped, UsageError, tool
 from sprag.core.events import ModelCalled, Notice
 from sprag.testing import ScriptedModel, call
 
@@ -84,6 +84,32 @@ def test_a_file_that_the_user_has_edited_too_ends_the_attempts_and_nothing_is_un
     with pytest.raises(RunStopped, match=r"(?s)beyond me.*no further attempt, because this one could not be undone"):
         play(run("touch a b"), user_edits, attempts=2)
     assert (files(workspace), (workspace / "a").read_text()) == (["a", "b"], "Mine.")
+
+
+def test_a_later_attempt_cannot_overwrite_an_edit_that_only_an_earlier_one_has_seen(play, repository):
+    def user_edits(request):
+        (repository / "README.md").write_text("Mine.")
+        return call("read_file", path="README.md")
+
+    play(user_edits, GIVES_UP, call("write_file", path="README.md", content="Blind."), attempts=2)
+    assert (repository / "README.md").read_text() == "Mine."
+
+
+def test_work_that_the_user_has_committed_is_not_undone(play, repository, git):
+    def user_commits(request):
+        git("commit", "-qam", "Good enough")
+        return GIVES_UP
+
+    with pytest.raises(RunStopped, match=r"you have committed files that this one changed: README\.md"):
+        play(run("echo more >> README.md"), user_commits, attempts=2)
+    assert git("status", "--short") == ""
+
+
+def test_a_check_that_passed_in_an_undone_attempt_does_not_vouch_for_the_next(workspace):
+    steps = [run("touch a.py"), run("ls a.py"), GIVES_UP, run("cat absent"), "I could not do it."]
+    model, guard = ScriptedModel(*steps, verdict="NOT DONE"), Guard("listed", requires="ls", files="*.py")
+    with pytest.raises(RunFailed, match="All 2 attempts failed"):
+        Agent(model, workspace=workspace, guards=[guard], attempts=2).run_sync("Go.")
 
 
 def test_changes_whose_writer_is_unknown_are_never_undone_unasked(play, workspace, untracked):
@@ -170,5 +196,6 @@ def test_the_command_line_tries_again_under_each_provider_and_undo_covers_it_all
     done = sprag("run", "Go.", "--model", model, "--attempts", "2")
     assert (done.returncode, files(repository)) == (0, ["README.md", "b"])
     assert "! Attempt 1 of 2 failed. The model gave up" in done.stderr
+    assert "Nothing of the run" in sprag("undo", "last", "--redo").stderr
     assert "touch a" in sprag("show", "last").stdout
     assert (sprag("undo", "last").returncode, files(repository)) == (0, ["README.md"])

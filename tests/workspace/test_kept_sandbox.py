@@ -1,5 +1,8 @@
 """Commands share a sandbox that is kept, and each must be confined as if its own were new."""
 
+import shutil
+import time
+
 import pytest
 
 from sprag import Results
@@ -50,3 +53,13 @@ def test_a_protected_folder_that_appears_later_is_read_only(play, tier, workspac
 
     play(run("true"), make_then_write)
     assert list((workspace / ".claude").iterdir()) == []
+
+
+def test_a_protected_folder_that_is_made_anew_is_mounted_again(play, tier, repository):
+    def replace_then_look(request):
+        shutil.rmtree(repository / ".git/hooks")
+        time.sleep(0.1)
+        (repository / ".git/hooks").mkdir()
+        return run("grep -c .git/hooks /proc/self/mountinfo")
+
+    assert said(play(run("true"), replace_then_look))[1].split()[0] == "1"

@@ -15,7 +15,7 @@ from sprag.checks.hook import Hook, prefix_of, report
 from sprag.checks.people import ask
 from sprag.checks.trail import Trail, passed_in
 from sprag.core.effects import Effect, FileEffect, own_work
-from sprag.core.events import Event, FilesChanged, GuardFired, GuardPassed
+from sprag.core.events import Event, FilesChanged, GuardFired, GuardPassed, PrefixStarted
 from sprag.core.messages import Call
 from sprag.core.run import Run
 from sprag.util.text import clip
@@ -68,7 +68,8 @@ class GuardCheck(Check):
 
     def vouches(self, run: Run) -> bool:
         """A required command that has passed is a check of the work. A changelog is not."""
-        return bool(self._hook) or any(event.rule == self.guard.id for event in run.top.events(GuardMet))
+        began = max((it.seq for it in run.top.events(PrefixStarted) if it.cause == "attempt"), default=0)
+        return bool(self._hook) or any(it.rule == self.guard.id and it.seq > began for it in run.top.events(GuardMet))
 
     def names(self) -> list[str]:
         # A trial leaves a rule out and watches its guard, under the one name.

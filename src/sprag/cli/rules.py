@@ -141,7 +141,7 @@ def check(
     """
     from sprag.cli.changes import findings_of, skipped_in
     from sprag.ratchet import check, commits
-    from sprag.util.text import as_text
+    from sprag.util.text import as_text, counted
 
     project, is_a_change = options.find_project(), base is not None or staged or message
     faults = [
@@ -163,7 +163,8 @@ def check(
             mark, colour = _MARKS[result.status]
             say(": ".join(filter(None, [f"{mark} {result.subject}", result.name, result.detail])), fg=colour)
         if not is_a_change:
-            say(f"{counts['passed']} hold, {counts['failed']} don't, {counts['warning']} warnings.", bold=True)
+            warnings = counted(counts["warning"], "warning")
+            say(f"{counts['passed']} hold, {counts['failed']} don't, {warnings}.", bold=True)
         elif base is not None and not found:
             say("No guard fires on this change.")
         if base is not None and (skipped := skipped_in(project)):

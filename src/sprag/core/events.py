@@ -218,12 +218,16 @@ class Overwrote(Event):
 
 
 class Undone(Event):
-    """The changes after `to_step` are taken back, except at the `kept` paths. With `redo`, the last undo is."""
+    """The changes after `to_step` are taken back, except at the `kept` paths. With `redo`, the last undo is.
+
+    That of a failed attempt is `final`: it can't be redone.
+    """
 
     type: Literal["undone"] = "undone"
     to_step: int = 0
     kept: tuple[str, ...] = ()
     redo: bool = False
+    final: bool = False
 
 
 class ChildStarted(Event):

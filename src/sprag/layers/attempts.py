@@ -7,13 +7,16 @@ from typing import Any, Literal
 
 from sprag.checks.layer import is_tracked, judge_jobs
 from sprag.core import events
+from sprag.core.effects import GitChange
 from sprag.core.history import History
 from sprag.core.layer import Layer, NextRun
 from sprag.core.messages import Note, Text
 from sprag.core.run import Run, Setup, View
 from sprag.errors import GaveUp, RunStopped, SpragError, Stuck, UsageError
 from sprag.util.text import clip, some
+from sprag.workspace.checkpoints import repository_of
 from sprag.workspace.commands import shell_of
+from sprag.workspace.git_state import INDEX
 from sprag.workspace.jobs import JobEnded, JobStarted, jobs_of
 from sprag.workspace.undo import RunChanges, take_back
 
@@ -22,6 +25,7 @@ UNDONE = "The changes to files have been undone{but}."
 LASTING = "What these calls did may last, so check before you repeat one: {calls}."
 NO_MORE = "{error}\nThere was no further attempt, because {why}"
 MAYBE_YOURS = "some changes may be yours and not the agent's: {paths}. With --branch, none can be."
+COMMITTED = "you have committed files that this one changed: {paths}."
 _MOST_CALLS = 30
 
 
@@ -140,7 +144,20 @@ async def _undo(run: Run, failure: AttemptFailed) -> list[str]:
     for job in sorted(set(started) - {it.job for it in run.events(JobEnded)}):
         run.record(JobEnded(job=job))
     is_a_copy = shell_of(run).sandbox.original is not None
-    return (await take_back(run, to_step=failure.to_step, review=None if is_a_copy else refuse)).left
+    if committed := await asyncio.to_thread(_committed_by_the_user, run, failure.to_step):
+        raise UsageError(COMMITTED.format(paths=some(committed)))
+    undone = events.Undone(to_step=failure.to_step, final=True)
+    return (await take_back(run, undone, None if is_a_copy else refuse)).left
+
+
+def _committed_by_the_user(run: Run, step: int) -> list[str]:
+    """The attempt's files that someone else has committed. If the attempt has commits too, undo itself refuses."""
+    made, heads = run.view(RunChanges), [it.commits[0] for it in run.events(events.CheckpointTaken) if it.commits]
+    in_git = [it for at, it in made.standing if at > step and isinstance(it, GitChange)]
+    if not heads or any(not it.name.startswith(INDEX) for it in in_git):
+        return []
+    since_then = ["-C", str(run.files.root), "diff-tree", "-r", "--relative", "--name-only", "-z", heads[-1], "HEAD"]
+    return sorted({it.name for it in made.since(step)}.intersection(repository_of(run).ask(*since_then).split("\0")))
 
 
 def _without_the_attempts(run: Run, since: int) -> tuple[History, list[Note]]:

@@ -12,7 +12,8 @@ from sprag.ratchet.agents.base import OtherAgent
 from sprag.util.git import Repository
 from sprag.util.paths import child, read_document
 
-_MISSING = "Sprag is not on PATH, so the rules of this project cannot be applied. Install sprag-harness."
+# Claude Code shows the model the whole command with each refusal, so this must not mislead when Sprag is there.
+_MISSING = "Unless a rule is named next, Sprag is not on PATH, so the rules cannot be applied. Install sprag-harness."
 # Where a program is missing, these agents go on in silence. Status 2 blocks, which at a stop would trap the agent.
 _OR_ELSE = "command -v sprag >/dev/null || {{ echo '" + _MISSING + "' >&2; exit {status}; }}; "
 _OURS = re.compile(r"sprag hook|command -v sprag .*; sprag hook")

@@ -4,14 +4,14 @@ import os
 from datetime import datetime
 from pathlib import Path
 
-from sprag.core.events import CallFinished, Event, FilesChanged, RunStarted, WorkspaceBuilt
+from sprag.core.events import CallFinished, Event, FilesChanged, PrefixStarted, RunStarted, WorkspaceBuilt
 from sprag.core.run import Run, View
 from sprag.util.text import valid
 from sprag.workspace.tree import blob_id
 
 
 class _Seen(View):
-    sees = (CallFinished,)
+    sees = (CallFinished, PrefixStarted)
 
     def __init__(self) -> None:
         self.files: dict[str, tuple[str, datetime]] = {}
@@ -20,6 +20,8 @@ class _Seen(View):
         if isinstance(event, CallFinished) and event.result.seen:
             path, blob = event.result.seen
             self.files[path] = blob, event.time
+        elif isinstance(event, PrefixStarted) and event.cause == "attempt":
+            self.files.clear()
 
 
 def seen(run: Run, real: Path, content: bytes) -> tuple[str, str]:

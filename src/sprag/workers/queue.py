@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
@@ -172,11 +172,14 @@ class QueuedSession(Session):
 
     @asynccontextmanager
     async def _claim(self) -> AsyncIterator[int]:
-        async with self.journal.claim_to_serve(self.id) as owner:
+        """A worker may be turned away meanwhile, so one is woken afterwards, however the request ends."""
+        async with AsyncExitStack() as last, self.journal.claim_to_serve(self.id) as owner:
+            last.push_async_callback(self._wake)
             yield owner
 
     async def _post(self, order: Order) -> None:
         await asyncio.to_thread(self.journal.post, self.id, order)
+        await self._wake()
 
     def _takes_orders(self) -> bool:
         return self.summary.queue == self._queue.name

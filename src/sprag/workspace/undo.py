@@ -47,7 +47,8 @@ class RunChanges(View):
         elif isinstance(event, Undone) and event.redo:
             self.standing += self.undone.pop()
         elif isinstance(event, Undone):
-            self.undone.append([item for item in self.standing if _is_undone(item, event)])
+            if not event.final:
+                self.undone.append([item for item in self.standing if _is_undone(item, event)])
             self.standing = [item for item in self.standing if not _is_undone(item, event)]
 
     def since(self, step: int) -> list[Change]:
@@ -106,7 +107,7 @@ def open_run(journal: Journal, summary: Summary, workspace: Workspace | None = N
 async def undo(run: Run, *, to_step: int = 0, keep: Sequence[str] = (), review: Review | None = None) -> Outcome:
     """`take_back` at the user's request, which the model is told of."""
     try:
-        outcome = await take_back(run, to_step=to_step, keep=keep, review=review)
+        outcome = await take_back(run, Undone(to_step=to_step, kept=tuple(keep)), review)
     except ChangedMeanwhile as error:
         raise SpragError(f"{error} Add --keep PATH for each one, to leave it as it is and undo the rest.") from None
     if outcome.restored or outcome.git:
@@ -115,14 +116,14 @@ async def undo(run: Run, *, to_step: int = 0, keep: Sequence[str] = (), review: 
     return outcome
 
 
-async def take_back(run: Run, *, to_step: int, keep: Sequence[str] = (), review: Review | None = None) -> Outcome:
+async def take_back(run: Run, event: Undone, review: Review | None) -> Outcome:
     """Take back what the run changed after a step. If the user has changed any of that too, do nothing.
 
     `review` is first shown the files that may have been changed by someone else instead, and can raise to stop it.
     """
     await close_checkpoint(run)
     await record_jobs(run)
-    event, view = Undone(to_step=to_step, kept=tuple(keep)), run.view(RunChanges)
+    view = run.view(RunChanges)
     items = [item for item in view.standing if _is_undone(item, event)]
     made = [(step, change) for step, change in items if isinstance(change, Change)]
     git = for_undo(repository_of(run), [change for _, change in items if isinstance(change, GitChange)])

@@ -158,15 +158,18 @@ class KeptSandboxes:
 def _what_is_mounted(policy: Policy) -> object:
     """All that the mounts follow from. One is lost when its file is replaced, so this tells which file each path is."""
 
-    def identity(path: Path) -> tuple[object, ...]:
+    def identity(path: Path, *, is_covered: bool) -> tuple[object, ...]:
         try:
             status = os.stat(path)
         except OSError:
             return (path,)
-        return path, status.st_dev, status.st_ino, stat.S_ISDIR(status.st_mode) or status.st_ctime_ns, path.is_symlink()
+        # A folder that is only shown keeps its inode, which any other path may pass on to a new file.
+        changed = status.st_ctime_ns if is_covered or not stat.S_ISDIR(status.st_mode) else 0
+        return path, status.st_dev, status.st_ino, changed, path.is_symlink()
 
-    groups = (policy.writable, policy.readable, policy.hidden, policy.protected, policy.views.values())
-    paths = [set(map(identity, group)) for group in groups]
+    shown, covered = (policy.writable, policy.readable, policy.views.values()), (policy.hidden, policy.protected)
+    paths = [{identity(path, is_covered=False) for path in group} for group in shown]
+    paths += [{identity(path, is_covered=True) for path in group} for group in covered]
     return paths, policy.stand_ins, policy.links, policy.network, policy.namespaces
 
 
