@@ -33,10 +33,10 @@ from sprag.workspace.objects import Import, Objects
 from sprag.workspace.provenance import Provenance
 from sprag.workspace.tree import (
     LARGEST_COPY,
+    Inotify,
     Scanner,
     Stamp,
     Tree,
-    Watcher,
     advance,
     born_before,
     can_be_watched,
@@ -110,8 +110,8 @@ class CheckpointStore:
         self._run_id = run_id
         self.boundary = boundary
         self._held = ExitStack()
-        self._watcher = Watcher() if can_be_watched(root) else None
-        self._scanner = Scanner(root, self._may_leave_out, self._watcher)
+        self._inotify = Inotify() if can_be_watched(root) else None
+        self._scanner = Scanner(root, self._may_leave_out, self._inotify)
         # The files whose stamps are too fresh to be trusted.
         self._unsure: set[str] = set()
         self._mutex = threading.Lock()
@@ -125,8 +125,8 @@ class CheckpointStore:
     def close(self) -> None:
         with self._mutex:
             self._held.close()
-            if self._watcher:
-                self._watcher.close()
+            if self._inotify:
+                self._inotify.close()
 
     @cached_property
     def _db(self) -> sqlite3.Connection:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sprag.util.paths import private_folder
 from sprag.util.text import short_hash
-from sprag.workspace.tree import READ, Watcher
+from sprag.workspace.tree import READ, Inotify
 
 TEXT = "# The sandbox hides this file.\n"
 
@@ -16,7 +16,7 @@ def is_dotenv(path: Path) -> bool:
 
 class StandIns:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._watcher = folder, Watcher()
+        self._folder, self._inotify = folder, Inotify()
 
     def of(self, secrets: Sequence[Path]) -> dict[Path, Path]:
         """The stand-in for each of these files that has one."""
@@ -25,11 +25,11 @@ class StandIns:
             if not stand_in.exists():
                 private_folder(self._folder)
                 stand_in.write_text(TEXT)
-                self._watcher.watch(stand_in, str(path), READ)
+                self._inotify.watch(stand_in, str(path), READ)
         return found
 
     def newly_read(self) -> set[Path]:
-        return set(map(Path, self._watcher.news() or ()))
+        return set(map(Path, self._inotify.news() or ()))
 
     def close(self) -> None:
-        self._watcher.close()
+        self._inotify.close()

@@ -84,7 +84,7 @@ def with_contents(changes: Sequence[Change], blobs: Blobs) -> Iterator[tuple[Cha
     return zip(changes, contents, contents, strict=True)
 
 
-class Watcher:
+class Inotify:
     """Hears from Linux of what happens to files. It `is_whole` as long as it has every watch that it was asked for."""
 
     def __init__(self) -> None:
@@ -147,13 +147,13 @@ def can_be_watched(folder: Path) -> bool:
 class Scanner:
     """Lists a folder. `is_left_out(path, only_if_ignored)` says whether a dependency or build folder may be skipped.
 
-    `skipped` holds the folders that were not entered. With a `watcher`, `changes` looks only where that has heard one.
+    `skipped` holds the folders that were not entered. With `inotify`, `changes` looks only where that has heard one.
     """
 
-    def __init__(self, root: Path, is_left_out: Callable[[str, bool], bool], watcher: Watcher | None = None) -> None:
+    def __init__(self, root: Path, is_left_out: Callable[[str, bool], bool], inotify: Inotify | None = None) -> None:
         self._root = root
         self._is_left_out = is_left_out
-        self._watcher = watcher
+        self._inotify = inotify
         # Decisions last for the run, so that a change to .gitignore can't make old files look new.
         self._decided: dict[str, bool] = {}
         # What can change unheard: a file through another of its names, and a .git by what is put in it.
@@ -178,7 +178,7 @@ class Scanner:
 
     def changes(self, known: Mapping[str, Stamp], suspects: Iterable[str]) -> dict[str, Stamp | None]:
         """The stamp of each path that differs from `known`, or None if it is gone. `suspects` are looked at anyway."""
-        heard = self._watcher.news() if self._watcher else None
+        heard = self._inotify.news() if self._inotify else None
         if heard is not None and self._scanned_for == (self.wanted, self._root_inode()):
             unheard = len(self._unheard)
             stamps, looked_at = self._rescan({*heard, *suspects, *self._unheard, *self.pinned}, known)
@@ -241,8 +241,8 @@ class Scanner:
         folder = f"{self._root}/{prefix}".rstrip("/")
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
-            if self._watcher:
-                self._watcher.watch(folder, prefix, CHANGED)
+            if self._inotify:
+                self._inotify.watch(folder, prefix, CHANGED)
             names = os.listdir(descriptor)
             if prefix and "pyvenv.cfg" in names and self._skips(prefix[:-1], "site-packages"):
                 self.skipped.add(prefix[:-1])

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from sprag.workspace.tree import Scanner, Watcher
+from sprag.workspace.tree import Inotify, Scanner
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux is watched.")
 NAMES = ["a", "b", "c", "node_modules", "pyvenv.cfg", ".git", "HEAD", "__pycache__"]
@@ -55,8 +55,8 @@ def do_something(rng, root, outside):
 def test_what_is_heard_adds_up_to_a_whole_scan(workspace, tmp_path, seed):
     rng, known = random.Random(seed), {}
     (outside := tmp_path / "outside").mkdir()
-    with closing(Watcher()) as watcher:
-        watching = Scanner(workspace, left_out, watcher)
+    with closing(Inotify()) as inotify:
+        watching = Scanner(workspace, left_out, inotify)
         for _ in range(60):
             linked = [name for _ in range(rng.randint(1, 6)) for name in do_something(rng, workspace, outside)]
             catch_up(watching, known, linked)
@@ -68,8 +68,8 @@ def test_only_the_folders_that_changed_are_listed_again(workspace, monkeypatch):
     for name in "abc":
         (workspace / name).mkdir()
     known, listed, listdir = {}, [], os.listdir
-    with closing(Watcher()) as watcher:
-        catch_up(scanner := Scanner(workspace, left_out, watcher), known)
+    with closing(Inotify()) as inotify:
+        catch_up(scanner := Scanner(workspace, left_out, inotify), known)
         monkeypatch.setattr(os, "listdir", lambda folder: listed.append(folder) or listdir(folder))
         (workspace / "b/new").mkdir()
         catch_up(scanner, known)
@@ -78,8 +78,8 @@ def test_only_the_folders_that_changed_are_listed_again(workspace, monkeypatch):
 
 def test_more_changes_than_the_kernel_queues_are_all_found(workspace):
     known = {}
-    with closing(Watcher()) as watcher, open("/proc/sys/fs/inotify/max_queued_events") as limit:
-        catch_up(scanner := Scanner(workspace, left_out, watcher), known)
+    with closing(Inotify()) as inotify, open("/proc/sys/fs/inotify/max_queued_events") as limit:
+        catch_up(scanner := Scanner(workspace, left_out, inotify), known)
         (workspace / "a").touch()
         (workspace / "b").touch()
         for number in range(min(int(limit.read()), 100_000) + 10):
@@ -89,11 +89,11 @@ def test_more_changes_than_the_kernel_queues_are_all_found(workspace):
     assert sorted(known) == ["a", "b", "last"]
 
 
-def test_a_watcher_that_is_refused_a_watch_gives_way_to_whole_scans(workspace):
+def test_a_refused_watch_gives_way_to_whole_scans(workspace):
     known = {}
-    with closing(Watcher()) as watcher:
-        catch_up(scanner := Scanner(workspace, left_out, watcher), known)
-        watcher.watch(workspace / "absent", "absent/", 1)
+    with closing(Inotify()) as inotify:
+        catch_up(scanner := Scanner(workspace, left_out, inotify), known)
+        inotify.watch(workspace / "absent", "absent/", 1)
         (workspace / "a").touch()
         catch_up(scanner, known)
     assert list(known) == ["a"]
