@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from sprag import Agent, Hook, RunWaiting, UsageError
+from sprag import Agent, Hook, RunCancelled, RunWaiting, UsageError
 from sprag.journal import SqliteJournal
 from sprag.session import Session
 from sprag.testing import ScriptedModel, call
@@ -85,7 +85,8 @@ def test_cancelling_ends_the_work_and_the_run_can_go_on():
         working = asyncio.create_task(session.send("Go."))
         await started.wait()
         await session.cancel()
-        await asyncio.wait([working])
+        with pytest.raises(RunCancelled):
+            await working
         assert session.summary.status == "cancelled"
         await session.resume()
 

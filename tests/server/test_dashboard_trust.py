@@ -89,12 +89,15 @@ def test_a_message_typed_as_a_question_appears_steers_and_answers_nothing(page, 
 
 
 def test_each_answer_stands_beside_its_call_and_a_double_click_gives_one(page, watch, server):
-    server.script([shell("touch first"), shell("touch second")], "Done.")
+    server.script([shell("touch zeroth"), shell("touch first"), shell("touch second")], "Done.")
     api, id = watch(ASKS)
+    expect(page.get_by_role("button", name="Approve")).to_be_enabled()
+    page.get_by_role("button", name="Approve").press("Enter")
+    expect(page.locator(".question")).to_contain_text("touch first")
+    expect(page.locator(".question")).to_be_focused()
     page.get_by_role("button", name="Approve").dblclick(delay=100)
     expect(page.locator(".question")).to_contain_text("touch second")
-    expect(page.locator(".step > div", has_text="You approved.")).to_contain_text("touch first")
-    expect(page.locator(".question")).to_be_focused()
+    expect(page.locator(".step > div", has_text="You approved.")).to_contain_text(["touch zeroth", "touch first"])
     assert api.get(id)["question"]["input"] == {"command": "touch second"}
     picture(page, "two-calls")
 
