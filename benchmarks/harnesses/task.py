@@ -3,7 +3,7 @@
 import os
 import sys
 
-CLAUDE, GPT = "claude-sonnet-5-6", "gpt-6"
+CLAUDE, GPT = "claude-sonnet-5-6", "gpt-6.2-sol"
 INSTRUCTIONS, TASK = "You look things up.", "Look it up."
 STEPS, STREAM = int(os.environ.get("STEPS", 0)), "STREAM" in os.environ
 
