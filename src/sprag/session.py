@@ -36,7 +36,6 @@ from sprag.workspace.undo import Outcome, Review
 CANCELLED = RunEnded(status="cancelled", reason="The run was cancelled.")
 _AT_WORK = ("running", "queued")
 _PATIENCE = 15
-_COMPLETED = "The run {id} has completed. Send a message to continue it."
 
 
 class Session(Generic[Output]):
@@ -140,12 +139,10 @@ class Session(Generic[Output]):
 
     async def resume(self, limits: LimitsRaised | None = None) -> None:
         """Go on with no new message, and perhaps with higher limits."""
-        if self.summary.status == "completed":
-            raise Conflict(_COMPLETED.format(id=self.id))
+        self._refuse_if_completed(self.summary)
 
         def resumed(run: Run) -> RunResumed:
-            if run.summary.status == "completed":
-                raise Conflict(_COMPLETED.format(id=self.id))
+            self._refuse_if_completed(run.summary)  # It may have, while this waited for it.
             if limits:
                 run.record(limits)
             return RunResumed()
@@ -161,6 +158,10 @@ class Session(Generic[Output]):
                 if run and self._can_be_cancelled(run.summary):
                     deliver(self.journal, run, at_once=True)
                     run.record(CANCELLED, durable=True)
+
+    def _refuse_if_completed(self, found: Summary) -> None:
+        if found.status == "completed":
+            raise Conflict(f"The run {self.id} has completed. Send a message to continue it.")
 
     def _can_be_cancelled(self, found: Summary) -> bool:
         if found.status in ("completed", "stopped", "failed"):

@@ -107,11 +107,12 @@ class Updates:
     def for_approval(self, asked: events.Asked) -> schema.ToolCallUpdate:
         """The call that waits: why it does, its arguments in full, and the edit that it would make."""
         content = [_text(asked.describe())]
-        effect = _effect(Call("", asked.tool, asked.input))
+        call = Call("", asked.tool, asked.input)
+        effect = _effect(call)
         if effect.edit and not is_secret(effect.edit.path):
             for file in foreseen(effect, self._workspace, reader(self._workspace)).files:
                 content.append(self._diff(file.path, file.before, file.after))
-        title = Call("", asked.tool, asked.input).describe()
+        title = call.describe()
         return schema.ToolCallUpdate(tool_call_id=asked.call_key, title=title, content=content, raw_input=asked.input)
 
     def _from_the_user(self, text: str, attached: tuple[Part, ...]) -> Iterator[Update]:

@@ -68,8 +68,10 @@ class GuardCheck(Check):
 
     def vouches(self, run: Run) -> bool:
         """A required command that has passed is a check of the work. A changelog is not."""
+        if self._hook:
+            return True
         began = max((it.seq for it in run.top.events(PrefixStarted) if it.cause == "attempt"), default=0)
-        return bool(self._hook) or any(it.rule == self.guard.id and it.seq > began for it in run.top.events(GuardMet))
+        return any(it.rule == self.guard.id and it.seq > began for it in run.top.events(GuardMet))
 
     def names(self) -> list[str]:
         # A trial leaves a rule out and watches its guard, under the one name.

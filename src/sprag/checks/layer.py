@@ -30,7 +30,6 @@ from sprag.workspace.commits import new_commits
 from sprag.workspace.diffs import texts_of
 from sprag.workspace.git_state import GitWrites
 from sprag.workspace.jobs import JobStarted, jobs_of, running_jobs, stop_jobs
-from sprag.workspace.objects import Objects
 from sprag.workspace.provenance import objects_in
 from sprag.workspace.undo import apply_recorded
 
@@ -245,14 +244,15 @@ async def _after(effect: Effect, done: Aftermath, result: ToolResult | None) -> 
     if effect.edit or not (done.events and _checks(run, "after_edit")):
         return effect
 
-    def texts(changes: Sequence[Change], objects: Objects) -> Iterator[FileEffect]:
-        is_read = _reader_at(run, "after_edit")
-        return texts_of([change for change in changes if is_read(change.path)], objects)
+    is_read = _reader_at(run, "after_edit")
 
-    files = await asyncio.to_thread(lambda: Files(texts(done.work, store_of(run).objects)))
-    if done.only_committed:
-        files += await asyncio.to_thread(list, texts(done.only_committed, objects_in(done.commits[0].repository)))
-    return replace(effect, files=files)
+    def texts() -> Iterator[FileEffect]:
+        yield from texts_of([it for it in done.work if is_read(it.path)], store_of(run).objects)
+        if done.only_committed:
+            committed = [it for it in done.only_committed if is_read(it.path)]
+            yield from texts_of(committed, objects_in(done.commits[0].repository))
+
+    return replace(effect, files=await asyncio.to_thread(Files, texts()))
 
 
 async def _run_and_judge(run: Run, call: Call, effect: Effect, next: NextTool, said: Sequence[Verdict]) -> ToolResult:

@@ -196,7 +196,7 @@ class SqlJournal(ABC):
         batch.writes.clear()
 
     def rows(self, run_id: str, *, after: int = 0, only: Sequence[type[Event]] = ()) -> list[tuple[int, str, str]]:
-        types = [kind.type_name() for kind in only if kind is not Event]
+        types = _type_names(only)
         of_type = f"AND type IN ({marks(types)})" if types else ""
         sql = f"SELECT seq, type, data FROM events WHERE run = ? AND seq > ? {of_type} ORDER BY seq LIMIT {PAGE}"
         return self._query(sql, run_id, after, *types)
@@ -209,7 +209,7 @@ class SqlJournal(ABC):
             after = rows[-1][0]
             if len(rows) < PAGE:
                 break
-        types = [kind.type_name() for kind in only if kind is not Event]
+        types = _type_names(only)
         yield from (cast(E, decode(it.data)) for it in unwritten if it.seq > after and (it.type in types or not types))
 
     def summary(self, run_id: str) -> Summary | None:
@@ -284,6 +284,16 @@ class SqlJournal(ABC):
 
     def orders(self, run_id: str) -> list[Order]:
         return [Order(*row) for row in self._query("SELECT id, message FROM orders WHERE run = ? ORDER BY id", run_id)]
+
+    def cancellations(self, run_id: str) -> list[Order]:
+        return [order for order in self.orders(run_id) if order.message is None]
+
+    def drop_cancellations(self, run_id: str) -> bool:
+        """Return whether there were any."""
+        found = self.cancellations(run_id)
+        for order in found:
+            self.drop(run_id, order)
+        return bool(found)
 
     def with_orders(self, queue: str) -> list[str]:
         rows = self._query("SELECT DISTINCT run FROM orders JOIN runs ON runs.id = run WHERE queue = ?", queue)
@@ -367,6 +377,10 @@ def _columns(summary: Summary, moment: datetime) -> dict[str, Any]:
         "active": moment.timestamp(),
         "summary": _summaries.dump_json(summary).decode(),
     }
+
+
+def _type_names(kinds: Sequence[type[Event]]) -> list[str]:
+    return [kind.type_name() for kind in kinds if kind is not Event]
 
 
 def latest_columns(writes: Sequence[Write]) -> list[dict[str, Any]]:

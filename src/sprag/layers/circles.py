@@ -64,7 +64,8 @@ class Circles(Layer):
     async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
         progress = run.view(_Progress)
         if progress.stale >= self.stop_after:
-            repeated = "".join(f" Its last call: {clip(it.describe(), 200)}" for it in [*progress.calls.values()][-1:])
+            calls = list(progress.calls.values())
+            repeated = f" Its last call: {clip(calls[-1].describe(), 200)}" if calls else ""
             raise Stuck(f"The model is going in circles: {progress.stale} steps in a row showed nothing new.{repeated}")
         if progress.stale >= self.warn_after and progress.calls and not progress.warned:
             run.tell(WARNING, source=self.name)

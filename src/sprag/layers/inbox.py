@@ -52,18 +52,11 @@ class Inbox(Layer):
 
     async def _unless_cancelled(self, run: Run, setup: Setup, next: NextRun) -> Any:
         """Work until someone else, in this process or another, cancels the run."""
-
-        def take_cancellations() -> bool:
-            orders = [order for order in self.journal.orders(run.id) if order.message is None]
-            for order in orders:
-                self.journal.drop(run.id, order)
-            return bool(orders)
-
-        take_cancellations()  # They were meant for work that has ended.
+        self.journal.drop_cancellations(run.id)  # They were meant for work that has ended.
         working = asyncio.ensure_future(next(run, setup))
         try:
             while not (await asyncio.wait([working], timeout=_LOOK_EVERY))[0]:
-                if take_cancellations():
+                if self.journal.drop_cancellations(run.id):
                     raise RunCancelled("The run was cancelled.")
             return working.result()
         finally:

@@ -51,7 +51,8 @@ class LocalDispatcher:
 
     async def wake(self, run_id: str, *, news: bool = True) -> None:
         if run_id in self._tasks:
-            self._again.update([run_id] if news else [])
+            if news:
+                self._again.add(run_id)
         elif not self._worker.stopping:
             self._tasks[run_id] = asyncio.create_task(self._work(run_id))
 
@@ -165,9 +166,7 @@ class QueuedSession(Session):
         run.secrets.add(agent.setup.model.keys)
         if (event := resumed(run)).message:
             run.record(event)
-        for order in self.journal.orders(run.id):
-            if order.message is None:
-                self.journal.drop(run.id, order)
+        self.journal.drop_cancellations(run.id)
         run.record(RunQueued(queue=self._queue.name), durable=True)
 
     @asynccontextmanager

@@ -91,7 +91,7 @@ class Worker:
         self._stop_listening = self.journal.listen(hear)
 
     def _cancel_if_ordered(self, run_id: str) -> None:
-        if run_id in self._at_work and any(order.message is None for order in self.journal.orders(run_id)):
+        if run_id in self._at_work and self.journal.cancellations(run_id):
             run, task = self._at_work[run_id]
             if not task.cancelling():
                 run.pausing = False
@@ -115,7 +115,7 @@ class Worker:
         return any(found.status != "waiting" or order.message is None for order in self.journal.orders(run_id))
 
     async def _supervise(self, run: Run) -> None:
-        if not any(order.message is None for order in self.journal.orders(run.id)):
+        if not self.journal.cancellations(run.id):
             self._at_work[run.id] = (run, task := asyncio.create_task(self._execute(run)))
             try:
                 while not (await asyncio.wait([task], timeout=_LOOK_EVERY))[0]:
@@ -127,7 +127,7 @@ class Worker:
                 del self._at_work[run.id]
             if not task.cancelled():
                 task.result()
-        if cancels := [order for order in self.journal.orders(run.id) if order.message is None]:
+        if cancels := self.journal.cancellations(run.id):
             unfinished = run.summary.status in ("queued", "running", "waiting", "cancelled")
             if unfinished and (deliver(self.journal, run, at_once=True) or run.summary.status != "cancelled"):
                 run.record(CANCELLED)
