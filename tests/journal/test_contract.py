@@ -14,6 +14,7 @@ from support import wait_until
 
 from sprag import Agent, Layer, Run, RunBusy, UsageError, events
 from sprag.journal import SqliteJournal, open_journal
+from sprag.journal.feed import Feed
 from sprag.journal.sql import Order
 from sprag.server import Service
 from sprag.session import Session
@@ -253,3 +254,21 @@ def test_an_embedded_journal_is_copied_whole_and_only_once(journal, tmp_path, wo
     start(journal, "clash", "Another.")
     with pytest.raises(UsageError, match="differs"):
         old.copy_to(journal)
+
+
+def test_live_text_from_the_writers_thread_is_not_overtaken_by_the_event_after_it():
+    async def main():
+        (feed := Feed(journal := open_journal())).open()
+        with journal.claim("r") as owner:
+            (run := Run("r", journal, owner)).record(events.RunStarted(task="Go."))
+
+            def write():
+                journal.announce(events.TextDelta(run="r", seq=1, text="Done."))
+                run.record(events.RunEnded(status="completed"))
+
+            await anext(batches := feed.follow("r", 0))
+            (writer := threading.Thread(target=write)).start()
+            writer.join()
+            return [row.type async for batch in batches for row in batch]
+
+    assert asyncio.run(main()) == ["run_started", "text_delta", "run_ended"]

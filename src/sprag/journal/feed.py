@@ -38,24 +38,25 @@ class Feed:
         self._journal = journal
         self._followers: defaultdict[str, set[_Follower]] = defaultdict(set)
         self._stop_listening: Callable[[], None] | None = None
+        # What other threads have announced, until the loop takes it.
+        self._news: deque[tuple[str, TextDelta | None]] = deque()
 
     def open(self) -> None:
         loop, thread = asyncio.get_running_loop(), threading.get_ident()
-        news, is_due = deque[tuple[str, TextDelta | None]](), threading.Lock()
+        is_due = threading.Lock()
 
         def hear(run_id: str, delta: TextDelta | None) -> None:
             if threading.get_ident() == thread:
                 self._wake(run_id, delta)
             elif run_id in self._followers:
-                news.append((run_id, delta))
+                self._news.append((run_id, delta))
                 # To wake the loop costs the other thread its turn, so that is done once for many pieces of news.
                 if is_due.acquire(blocking=False):
                     loop.call_soon_threadsafe(pass_on)
 
         def pass_on() -> None:
             is_due.release()
-            while news:
-                self._wake(*news.popleft())
+            self._take_news()
 
         self._stop_listening = self._journal.listen(hear)
 
@@ -68,6 +69,10 @@ class Feed:
 
     def __len__(self) -> int:
         return sum(map(len, self._followers.values()))
+
+    def _take_news(self) -> None:
+        while self._news:
+            self._wake(*self._news.popleft())
 
     def _wake(self, run_id: str, delta: TextDelta | None) -> None:
         for follower in self._followers.get(run_id, ()):
@@ -87,6 +92,7 @@ class Feed:
             while self._stop_listening:
                 follower.woken.clear()
                 rows = self._journal.rows(run_id, after=after)
+                self._take_news()  # Live text that came before these rows may still be waiting.
                 if batch := _interleaved(rows, follower.deltas, after):
                     after, quiet = rows[-1][0] if rows else after, 0.0
                     yield batch
