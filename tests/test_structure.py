@@ -10,6 +10,7 @@ from support import ROOT
 
 import sprag
 from sprag import Agent, Guard, Hook
+from sprag.layers import inbox
 from sprag.shell import line
 from sprag.testing import ScriptedModel, call
 
@@ -30,7 +31,8 @@ def test_the_core_has_no_import_cycle_even_for_types():
     assert order.index("messages") < order.index("run") < order.index("loop")
 
 
-def test_one_shell_call_runs_code_in_at_most_30_files(repository):
+def test_one_shell_call_runs_code_in_at_most_30_files(repository, monkeypatch):
+    monkeypatch.setattr(inbox, "_LOOK_EVERY", 3600)  # Looking for a cancellation is no part of the call.
     source, files, between = str(Path(sprag.__file__).parent), set(), []
 
     def profile(frame, event, argument):

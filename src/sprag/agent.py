@@ -63,7 +63,7 @@ from sprag.util.awaiting import block_on, streamed
 from sprag.util.paths import project_root
 from sprag.workspace import Sandbox, open_workspace
 from sprag.workspace.checkpoints import close_checkpoint
-from sprag.workspace.jobs import stop_jobs
+from sprag.workspace.jobs import running_jobs, stop_jobs
 
 if TYPE_CHECKING:
     from sprag.chat import Chat
@@ -346,7 +346,7 @@ class Agent(Generic[Output]):
             return await execute(run, replace(setup, layers=(*outer, *setup.layers)), opening)
         finally:
             if not run.attended:
-                await stop_jobs(run)
+                await stop_jobs(running_jobs(run))
 
     def setup_under(self, parent: Run | None) -> Setup:
         """What a run of this agent works with: its handoffs too, and the checks of the run that starts it, if any."""

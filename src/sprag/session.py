@@ -25,11 +25,12 @@ from sprag.layers.budget import LimitsRaised
 from sprag.layers.compaction import Compaction
 from sprag.layers.inbox import deliver
 from sprag.media import Content, read_content
+from sprag.util.awaiting import entered_in_a_thread
 from sprag.util.text import Secrets, short_hash
 from sprag.workspace import undo
 from sprag.workspace.checkpoints import close_checkpoint, record_jobs
 from sprag.workspace.diffs import FileDiff, diffs
-from sprag.workspace.jobs import running_jobs
+from sprag.workspace.jobs import running_jobs, stop_jobs
 from sprag.workspace.stored_tree import blobs_of
 from sprag.workspace.undo import Outcome, Review
 
@@ -126,7 +127,7 @@ class Session(Generic[Output]):
         """End the jobs that outlasted the last message."""
         with self._keeper:
             if self._workspace:
-                await asyncio.gather(*(job.stop() for job in self._workspace.shell.jobs.values()))
+                await stop_jobs(self._workspace.shell.jobs.values())
                 async with self.claimed(self.summary) as run:
                     with self._agent().attached(run, self.context):
                         await judge_jobs(run)
@@ -182,11 +183,11 @@ class Session(Generic[Output]):
         """
         found = self.summary
         if found.status == "interrupted" and not found.queue and os.path.isdir(found.workspace or ""):
-            with undo.open_run(self.journal, found) as run:
+            async with entered_in_a_thread(undo.open_run(self.journal, found)) as run:
                 await close_checkpoint(run)
                 await record_jobs(run)
         if event is None:
-            changes = merged(undo.RunChanges.read(self.journal, self.id).since(since))
+            changes = merged((await asyncio.to_thread(undo.RunChanges.read, self.journal, self.id)).since(since))
         else:
             recorded = next(self.journal.read(self.id, after=event - 1), None)
             changes = merged(recorded.changes) if isinstance(recorded, FilesChanged) else []

@@ -102,9 +102,8 @@ class Flow:
         run, steps = self._run, self._run.view(_Steps)
         if name in steps.started and not repeatable:
             why = "it has no stored result, but may have had its effect already. Approve to run it again"
-            if not (
-                await ask(run, Call(name, name), "approval", why, call_key=f"{run.id}~{steps.started[name]}")
-            ).approved:
+            answer = await ask(run, Call(name, name), "approval", why, call_key=f"{run.id}~{steps.started[name]}")
+            if not answer.approved:
                 run.record(StepFinished(name=name, error=f"The step {name} was not run again.", may_have_acted=True))
         if name not in steps.finished:
             run.record(StepStarted(name=name), durable=True)

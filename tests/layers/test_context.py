@@ -8,7 +8,7 @@ import pytest
 from support import events_of
 from support.server import Raw, Turn, extends, use
 
-from sprag import Agent, ModelError, RunStopped, Usage, tool
+from sprag import Agent, ModelError, RunStopped, RunWaiting, Usage, tool
 from sprag.core.messages import Note, Reply, Results
 from sprag.models import connect
 from sprag.testing import ScriptedModel, call
@@ -117,6 +117,19 @@ def test_the_users_words_and_deeper_rules_survive_word_for_word(workspace):
         text for text in ("First task.", "Version every route.", "Port 8443.", "Second task.") if text not in kept
     ] == []
     assert "Nothing of note." in model.notes[-1]
+
+
+@pytest.mark.parametrize(
+    "then", [[step(1, 10), step(2, 200_000), "Nothing of note."], ["NOT DONE: no."]], ids=["compaction", "attempt"]
+)
+def test_a_file_that_came_with_an_answer_outlasts_a_fresh_context(workspace, tmp_path, then):
+    (spec := tmp_path / "spec.txt").write_text("The port is 8443.")
+    model = ScriptedModel(call("ask_user", question="Which port?"), *then, "Done.")
+    agent = Agent(model, tools=[page], workspace=workspace, attempts=2)
+    with pytest.raises(RunWaiting):
+        agent.run_sync("Serve it.", id="r")
+    agent.resume_sync("r", ["See the file.", spec])
+    assert (model.steps, "\n".join(model.notes).count("The port is 8443.")) == ([], 1)
 
 
 def test_a_blank_summary_leaves_the_history_as_it_was_and_is_not_asked_for_at_every_step(play):

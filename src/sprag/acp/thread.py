@@ -11,6 +11,7 @@ from sprag.acp.prompts import as_message
 from sprag.acp.updates import Update, Updates, remark
 from sprag.agent import Agent
 from sprag.chat import Chat
+from sprag.checks.permits import lasting, named_by
 from sprag.core.events import Answered, Asked, Replied
 from sprag.core.messages import ModelError
 from sprag.core.run import Answer
@@ -19,7 +20,6 @@ from sprag.journal import SqlJournal
 from sprag.layers.mcp import McpServer
 from sprag.project import RunSettings
 from sprag.util.text import some
-from sprag.workspace.boundary import HOST, READ
 
 COMMANDS = {
     "undo": "Take back the changes made for your last message that led to any",
@@ -118,12 +118,10 @@ class Thread:
         """Ask for an approval. A question ends the turn instead, and the next message answers it."""
         if asked.kind == "question":
             return None
-        named = some([permit.partition(":")[2] for permit in asked.permits])
-        lasts = any(permit.startswith((HOST, READ)) for permit in asked.permits)
         options = [schema.PermissionOption(option_id="once", name="Allow once", kind="allow_once")]
-        if lasts:
+        if lasting(asked.permits):
             options.append(schema.PermissionOption(option_id="run", name="Allow in this thread", kind="allow_always"))
-        if named:
+        if named := named_by(asked.permits):
             always = f"Always allow {named} in this project"
             options.append(schema.PermissionOption(option_id="always", name=always, kind="allow_always"))
         options.append(schema.PermissionOption(option_id="deny", name="Deny", kind="reject_once"))

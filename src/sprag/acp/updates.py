@@ -9,13 +9,14 @@ from typing import Any, Literal
 
 from acp import schema
 
-from sprag.agent import BUILT_IN
 from sprag.checks.foresight import foreseen, reader
 from sprag.core import events
-from sprag.core.effects import Change, Effect, merged
+from sprag.core.effects import Change, merged, to_files
 from sprag.core.messages import Call, Media, Part, Text
 from sprag.core.protocols import Journal
+from sprag.core.run import key_of_call
 from sprag.errors import SpragError
+from sprag.tools.effects import effect_of
 from sprag.util.text import as_text, clip, without_colours
 from sprag.workspace.boundary import is_secret
 from sprag.workspace.checkpoints import objects_of
@@ -24,7 +25,6 @@ from sprag.workspace.tree import with_contents
 
 Update = Any
 _MOST_DIFFS = 50
-_TOOLS = {tool.name: tool for tool in BUILT_IN}
 _PROGRESS: dict[str, Literal["completed", "in_progress"]] = {"x": "completed", ">": "in_progress"}
 
 
@@ -80,7 +80,7 @@ class Updates:
                         yield said(reply.text)
                     self._has_streamed = False
                 for number, call in enumerate(reply.calls, 1):
-                    yield self._start(event.run, f"{event.run}~{event.seq}.{number}", call)
+                    yield self._start(event.run, key_of_call(event.run, event.seq, number), call)
             case events.CallStarted() if shown := self._open.get((event.run, event.call.id)):
                 yield schema.ToolCallProgress(tool_call_id=shown.key, status="in_progress")
             case events.CallFinished(result=result) if shown := self._open.pop((event.run, event.call_id), None):
@@ -108,7 +108,7 @@ class Updates:
         """The call that waits: why it does, its arguments in full, and the edit that it would make."""
         content = [_text(asked.describe())]
         call = Call("", asked.tool, asked.input)
-        effect = _effect(call)
+        effect = effect_of(call.name, call.input)
         if effect.edit and not is_secret(effect.edit.path):
             for file in foreseen(effect, self._workspace, reader(self._workspace)).files:
                 content.append(self._diff(file.path, file.before, file.after))
@@ -126,7 +126,8 @@ class Updates:
 
     def _start(self, run: str, key: str, call: Call) -> Update:
         self._calls[key] = self._open[run, call.id] = _Shown(key)
-        effect, path = _effect(call), call.input.get("path") if call.name in _TOOLS else None
+        effect = effect_of(call.name, call.input)
+        path = call.input.get("path") if effect.edit or call.name == "read_file" else None
         kind: Any = "execute" if effect.command else "edit" if effect.edit else "read" if path else "other"
         return schema.ToolCallStart(
             tool_call_id=key,
@@ -149,7 +150,7 @@ class Updates:
     def _outcome(self, shown: _Shown) -> list[Any]:
         """What the call said, and its net changes: one that a guard put back is none."""
         content = [_text(without_colours(shown.output))] if shown.output.strip() else []
-        changes = [change for change in merged(shown.changes) if not change.of_a_folder]
+        changes = to_files(merged(shown.changes))
         try:
             for change, before, after in with_contents(changes[:_MOST_DIFFS], objects_of(self._workspace)):
                 if reason := why_not_shown(change, before, after):
@@ -164,10 +165,6 @@ class Updates:
 
     def _diff(self, path: str, before: str | None, after: str | None) -> Any:
         return schema.FileEditToolCallContent(path=str(self._workspace / path), old_text=before, new_text=after or "")
-
-
-def _effect(call: Call) -> Effect:
-    return _TOOLS[call.name].describe(call.name, call.input) if call.name in _TOOLS else Effect()
 
 
 def _plan(items: str) -> Update:

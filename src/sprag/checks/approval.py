@@ -1,5 +1,6 @@
 """Approvals: asking a person before listed commands and tools, the network, and changes to protected files."""
 
+import asyncio
 import glob
 import os
 import re
@@ -14,7 +15,6 @@ from sprag.checks.outside import RUNS_OUTSIDE, is_a_push, may_start, plain_comma
 from sprag.checks.people import Questions
 from sprag.checks.permits import as_permit, is_remembered, restore
 from sprag.core.effects import Effect
-from sprag.core.messages import Results
 from sprag.core.run import Run
 from sprag.errors import ToolError
 from sprag.shell.files import written_files
@@ -43,27 +43,23 @@ class Approvals(Check):
     def points(self) -> Collection[Point]:
         return ["rewrite", "before_tool"]
 
-    def prepare(self, run: Run) -> None:
+    async def prepare(self, run: Run) -> None:
         if run.workspace and not run.parent:
             restore(run, run.view(Questions).answered)
 
     async def judge(self, run: Run, point: Point, effect: Effect) -> list[Verdict]:
         if point == "rewrite":
-            return [Rewrite(effect.input | {"outside": True})] if self._must_push_outside(run, effect) else []
+            must_leave = "push" in effect.command and await asyncio.to_thread(self._must_push_outside, run, effect)
+            return [Rewrite(effect.input | {"outside": True})] if must_leave else []
         verdicts: list[Verdict] = [Ask(reason) for reason in self._reasons(run, effect)]
         if effect.command:
-            verdicts += [*self._judge_command(run, effect), *_judge_widening(run, effect), Permit((MAY_ASK,))]
+            verdicts += await asyncio.to_thread(lambda: self._judge_command(run, effect) + _judge_widening(run, effect))
+            verdicts.append(Permit((MAY_ASK,)))
         return verdicts
 
     def _must_push_outside(self, run: Run, effect: Effect) -> bool:
         """Whether a push would take one approval to fail in the sandbox, and another to work outside it."""
-        if (
-            "push" not in effect.command
-            or effect.outside
-            or effect.network
-            or run.read_only
-            or not is_a_push(effect.command)
-        ):
+        if effect.outside or effect.network or run.read_only or not is_a_push(effect.command):
             return False
         shell, repository = shell_of(run), repository_of(run)
         if not shell.sandbox.outside or any(_matches(it.plain, self.allow) for it in parse(effect.command).commands):
@@ -93,9 +89,8 @@ class Approvals(Check):
         is_allowed = False
         for command in parse(effect.command).commands:
             if any(_matches(text, self.ask) for text in (*command.readings, " ".join(command.words))):
-                verdicts.append(
-                    Ask(f"`{command.plain}` is listed under approvals", (DESTROY,) * command.is_irreversible)
-                )
+                permits = (DESTROY,) if command.is_irreversible else ()
+                verdicts.append(Ask(f"`{command.plain}` is listed under approvals", permits))
             elif _matches(command.plain, self.allow):
                 is_allowed = True
             elif command.is_irreversible:
@@ -111,10 +106,9 @@ class Approvals(Check):
 
 def _judge_widening(run: Run, effect: Effect) -> list[Verdict]:
     """Ask before a command gets the whole network, or leaves the sandbox."""
-    sandbox, command = (
-        shell_of(run).sandbox,
-        plain_command(effect.command) if effect.outside or effect.network else None,
-    )
+    if not (effect.outside or effect.network):
+        return []
+    sandbox, command = shell_of(run).sandbox, plain_command(effect.command)
     if effect.outside and (run.read_only or not sandbox.outside):
         return [Fail(NOT_OUTSIDE)]
     if effect.outside and effect.input.get("background"):
@@ -123,7 +117,7 @@ def _judge_widening(run: Run, effect: Effect) -> list[Verdict]:
         others = may_start(effect.command, run.files.root)
         kind, reason = OUTSIDE, RUNS_OUTSIDE + (f", and may also start {some(others)}" if others else "")
         command = None if others else command
-    elif effect.network and not sandbox.network:
+    elif not sandbox.network:
         kind, reason = NETWORK, "it asks for the network"
     else:
         return []
@@ -137,10 +131,7 @@ def _matches(text: str, globs: Sequence[str]) -> bool:
 
 def _stopped_before(run: Run, effect: Effect) -> str:
     """Why the sandbox stopped this same command in the reply before, if it did."""
-    latest = next((message for message in reversed(run.history.messages) if isinstance(message, Results)), None)
-    same = (
-        [result for call, result in latest.answers if run.effect_of(call).command == effect.command] if latest else []
-    )
+    same = [result for call, result in run.history.latest_answers if run.effect_of(call).command == effect.command]
     return same[-1].needs_approval if same else ""
 
 

@@ -83,7 +83,7 @@ class Check:
     async def judge(self, run: Run, point: Point, effect: Effect) -> list[Verdict]:
         raise NotImplementedError
 
-    def prepare(self, run: Run) -> None:
+    async def prepare(self, run: Run) -> None:
         """Called when a run starts or resumes."""
 
     def reads(self, run: Run, path: str) -> bool:

@@ -206,7 +206,7 @@ class Guard:
         rest = line.without(exempt)
         written = names_written(rest)
         files = [file for file in effect.files if PurePath(file.path).name in written]
-        return replace(effect, command=rest, files=files, paths=[file.path for file in files], messages=())
+        return replace(effect, command=rest, messages=()).with_files(files)
 
     def explain(self, hits: Sequence[Hit]) -> str:
         """What the model is told."""

@@ -14,7 +14,7 @@ from sprag.checks.guard import Guard
 from sprag.checks.hook import Hook, prefix_of, report
 from sprag.checks.people import ask
 from sprag.checks.trail import Trail, passed_in
-from sprag.core.effects import Effect, FileEffect, own_work
+from sprag.core.effects import Effect, FileEffect, own_work, to_files
 from sprag.core.events import Event, FilesChanged, GuardFired, GuardPassed, PrefixStarted
 from sprag.core.messages import Call
 from sprag.core.run import Run
@@ -77,9 +77,9 @@ class GuardCheck(Check):
         # A trial leaves a rule out and watches its guard, under the one name.
         return [self.kind] if self.watched else [self.kind, self.guard.id]
 
-    def prepare(self, run: Run) -> None:
+    async def prepare(self, run: Run) -> None:
         if self._hook:
-            self._hook.prepare(run)
+            await self._hook.prepare(run)
         elif run.workspace:
             # A guard that names a dependency or build folder must see into it.
             store_of(run).enter_also(self.guard.folders)
@@ -115,7 +115,8 @@ class GuardCheck(Check):
         trail = self._trail(run) if self.guard.looks_at == "trail" else None
         hits = await asyncio.to_thread(self.guard.hits, seen, trail) if seen.files or not after else []
         if hits and self.guard.removes and effect.call:
-            hits = self.guard.hits(seen, self._own_lines(run, effect.call if after else None))
+            own = await asyncio.to_thread(self._own_lines, run, effect.call if after else None)
+            hits = await asyncio.to_thread(self.guard.hits, seen, own)
         if not hits:
             return self._passed(run) if self.guard.had_its_chance(seen, trail) else []
         paths = {os.path.relpath(hit.path, prefix) for hit in hits if hit.path}
@@ -137,7 +138,7 @@ class GuardCheck(Check):
             if isinstance(event, GuardMet):
                 trail.ran(event.commands)
             elif event.cause != "hook":
-                for change in (it for it in event.changes if not it.of_a_folder):
+                for change in to_files(event.changes):
                     # What git brings is no work, but it may undo the run's own, or bring that back.
                     if (path := self._seen(run, change.path)) in trail.at_first or not change.by_git:
                         trail.change(path, repr(change.before), repr(change.after))

@@ -111,7 +111,7 @@ class Hook(Check):
     def names(self) -> list[str]:
         return [self.kind, self.name]
 
-    def prepare(self, run: Run) -> None:
+    async def prepare(self, run: Run) -> None:
         if run.workspace:
             names = scripts(self.run) if self.protects is None and isinstance(self.run, str) else self.protects or ()
             who = f'the hook "{self.name}" (unless the user sets its `protects`)'

@@ -9,24 +9,31 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, Self
 
-from sprag.checks.aftermath import Aftermath
+from sprag.checks.aftermath import (
+    Aftermath,
+    judge_protected,
+    reverted,
+    taken_back_whole,
+    with_hooks_changes,
+    with_verdicts,
+)
 from sprag.checks.check import RULE, Ask, Check, Comment, Fail, Halt, Permit, Point, Rewrite, Verdict
 from sprag.checks.foresight import foreseen, reader
 from sprag.checks.patterns import Files
 from sprag.checks.people import DENIED, ask, with_answer, with_permits
-from sprag.core.effects import Change, Effect, FileEffect, merged, of_command, of_edit
+from sprag.core.effects import Change, Effect, FileEffect, GitChange, merged, of_command, of_edit, to_files
 from sprag.core.events import CallHeld, FilesChanged, RunEnded
 from sprag.core.layer import Layer, NextModel, NextRun, NextTool
 from sprag.core.messages import Call, Reply, Request, ToolResult
 from sprag.core.run import Run, Setup
 from sprag.core.steps import masked
-from sprag.errors import RunStopped, SpragError, Stuck, ToolError
+from sprag.errors import RunStopped, Stuck, ToolError
 from sprag.shell.line import parse
 from sprag.util.text import clip, some
 from sprag.workspace.authorship import Authorship
 from sprag.workspace.boundary import DESTROY, IF_APPROVED
 from sprag.workspace.checkpoints import checkpoint, record_jobs, recorded_for, repository_of, store_of
-from sprag.workspace.commits import new_commits
+from sprag.workspace.commits import NewCommits, new_commits
 from sprag.workspace.diffs import texts_of
 from sprag.workspace.git_state import GitWrites
 from sprag.workspace.jobs import JobStarted, jobs_of, running_jobs, stop_jobs
@@ -36,13 +43,10 @@ from sprag.workspace.undo import apply_recorded
 BLOCKED = "The call did not run. {reports}"
 NOT_FINISHED = "You have not finished. {reports}\nFix the cause, then give your answer again."
 LOST = "No copy exists of {paths}, so this change can't be undone. Tell the user."
-HOOK_CHANGED = "A hook then changed {paths}. Read that again before you edit it."
-NOT_FROM_GIT = "These files are read-only to you, except as an existing commit or stash has them: {paths}."
 COMMIT_STAYS = (
     "The commit {commit} fails a check. It stays, since it may not be yours alone, so fix it in a new one. {reports}"
 )
 COMMIT_REFUSED = "The commit was taken back, and its changes are not lost (it was {commit}). {reports}"
-OUT_OF_REACH = "git had to change {path}, which is outside the workspace. {outcome} Tell the user."
 BY_A_JOB = "A background job wrote something that is refused, so it is no longer running. {reports}"
 MAYBE_BY_A_JOB = "This changed while a job ran. If the job did it and not the user, stop the job and mend it. {reports}"
 PUSH_APART = "Commits are checked before they leave, so commit and push in separate calls."
@@ -75,7 +79,7 @@ class Checks(Layer):
         if self is not _layers(run)[0]:
             return await next(run, setup)
         for check in _checks(run):
-            check.prepare(run)
+            await check.prepare(run)
         for call in run.history.unanswered:
             if call.id in run.history.round.started:
                 await _judge_interrupted(run, call, commits_too=True)
@@ -86,7 +90,7 @@ class Checks(Layer):
         finally:
             if run.parent is None and jobs_of(run):
                 if not run.attended:
-                    await stop_jobs(run)
+                    await stop_jobs(running_jobs(run))
                 await judge_jobs(run)
 
     async def _until_accepted(self, run: Run, setup: Setup, next: NextRun) -> Any:
@@ -236,10 +240,8 @@ def _asks(run: Run) -> bool:
 
 async def _after(effect: Effect, done: Aftermath, result: ToolResult | None) -> Effect:
     """The call's effect with what it really changed. Texts are read only for the checks that want them."""
-    if done.git:  # This asks git, and the answer is kept.
-        await asyncio.to_thread(lambda: done.only_committed)
     run, brought = done.run, {change.path for change in done.changes} - {change.path for change in done.work}
-    paths = result.changed if result else [change.path for change in done.work if not change.of_a_folder]
+    paths = result.changed if result else [change.path for change in to_files(done.work)]
     effect = replace(effect, result=result, paths=[path for path in paths if path not in brought])
     if effect.edit or not (done.events and _checks(run, "after_edit")):
         return effect
@@ -256,20 +258,20 @@ async def _after(effect: Effect, done: Aftermath, result: ToolResult | None) -> 
 
 
 async def _run_and_judge(run: Run, call: Call, effect: Effect, next: NextTool, said: Sequence[Verdict]) -> ToolResult:
-    began, unseen = time.time(), _watch_for_commits(run, call)
+    began, unseen = time.time(), await _watch_for_commits(run, call)
     result = await _run_recorded(run, call, effect, next)
     if not (said or _needs_judging(run, call)):
         return result
-    done, named = Aftermath.of(run, call), effect.paths
+    done, named = await Aftermath.of(run, call), effect.paths
     effect = replace(await _after(effect, done, result), seconds=time.time() - began)
-    verdicts = [*said, *_judge_protected(effect, done), *await _judge_commits(effect, done, unseen)]
+    verdicts = [*said, *judge_protected(effect, done), *await _judge_commits(effect, done, unseen)]
     verdicts += await judge(run, "after_tool", replace(effect, paths=effect.paths or named))
     if effect.paths or effect.files:
         verdicts += await judge(run, "after_edit", effect, those_that_wait=False if effect.edit else None)
-    result = await _revert(Aftermath.of(run, call), verdicts, _with_verdicts(result, verdicts))
+    result = await reverted(run, call, verdicts, with_verdicts(result, verdicts))
     if all(wanted := [it.wanted for it in verdicts if isinstance(it, Fail)]):
         result = replace(result, wanted=(*result.wanted, *wanted))
-    return _with_hooks_changes(run, call, result, after=0)
+    return with_hooks_changes(run, call, result, after=0)
 
 
 async def _judge_edits(run: Run, call: Call, result: ToolResult) -> ToolResult:
@@ -285,7 +287,7 @@ async def _judge_edits(run: Run, call: Call, result: ToolResult) -> ToolResult:
     effect, seq = replace(run.effect_of(call), paths=paths, result=result), run.top.seq
     if reports := _reports(await judge(run, "after_edit", effect, those_that_wait=True)):
         result = result.adding(reports)
-    return _with_hooks_changes(run, call, result, after=seq)
+    return with_hooks_changes(run, call, result, after=seq)
 
 
 async def judge_jobs(run: Run) -> bool:
@@ -295,7 +297,7 @@ async def judge_jobs(run: Run) -> bool:
     call = Call(f"job-{run.top.seq}", "run_bash", {"command": run.top.events(JobStarted)[-1].command})
     if not await record_jobs(run, call):
         return False
-    effect = await _after(run.effect_of(call), done := Aftermath.of(run, call), None)
+    effect = await _after(run.effect_of(call), done := await Aftermath.of(run, call), None)
     verdicts = [*await _judge_commits(effect, done), *await judge(run, "after_interruption", effect)]
     if not (reports := _reports(verdicts)):
         return False
@@ -305,23 +307,13 @@ async def judge_jobs(run: Run) -> bool:
     refused = {
         str(run.files.root / path) for it in verdicts if isinstance(it, Fail) for path in it.paths or effect.paths
     }
-    writers = [
-        job for job in running_jobs(run) if job.call.observer and not refused.isdisjoint(job.call.observer.written)
-    ]
-    await asyncio.gather(*(job.stop() for job in writers))
+    await stop_jobs(
+        it for it in running_jobs(run) if it.call.observer and refused.intersection(it.call.observer.written)
+    )
     await record_jobs(run, call)
-    result = await _revert(Aftermath.of(run, call), verdicts, ToolResult(BY_A_JOB.format(reports=reports)))
+    result = await reverted(run, call, verdicts, ToolResult(BY_A_JOB.format(reports=reports)))
     run.tell(result.text, source="guards")
     return True
-
-
-def _with_hooks_changes(run: Run, call: Call, result: ToolResult, *, after: int) -> ToolResult:
-    events = recorded_for(run, call)
-    of_hooks = [event for event in events if event.cause == "hook" and event.seq > after]
-    by_hooks = {it.name for event in of_hooks for it in event.changes if not it.of_a_folder}
-    if paths := [it.path for it in merged(it for event in events for it in event.changes) if it.name in by_hooks]:
-        result = result.adding(HOOK_CHANGED.format(paths=some(paths)))
-    return result
 
 
 def _needs_judging(run: Run, call: Call) -> bool:
@@ -335,13 +327,11 @@ def _needs_judging(run: Run, call: Call) -> bool:
     )
 
 
-def _watch_for_commits(run: Run, call: Call) -> GitWrites | None:
+async def _watch_for_commits(run: Run, call: Call) -> GitWrites | None:
     """Nothing tracks a tool that runs outside the sandbox, so its commits are found by looking before and after."""
     if is_tracked(run, call) or not (_can_write(run, call) and _checks(run, "before_commit")):
         return None
-    watch = GitWrites(store_of(run).repository.root)
-    watch.begin_all([])
-    return watch
+    return await asyncio.to_thread(GitWrites.from_now, store_of(run).repository.root, [])
 
 
 async def _run_recorded(run: Run, call: Call, effect: Effect, next: NextTool) -> ToolResult:
@@ -359,24 +349,14 @@ async def _run_recorded(run: Run, call: Call, effect: Effect, next: NextTool) ->
         raise
 
     if authorship and authorship.out_of_reach:
-        return await _taken_back_whole(run, call, authorship.out_of_reach)
+        return await taken_back_whole(run, call, authorship.out_of_reach)
     changes = merged(change for event in recorded_for(run, call) if event.cause != "hook" for change in event.changes)
     if lost := [change.path for change in changes if change.is_lost]:
         result = result.adding(LOST.format(paths=some(lost)))
-    files = [change for change in changes if not change.of_a_folder]
+    files = to_files(changes)
     if files and effect.command:
         result = result.adding(_described(files), gap="\n")
     return replace(result, changed=tuple(change.path for change in files) or result.changed)
-
-
-async def _taken_back_whole(run: Run, call: Call, path: str) -> ToolResult:
-    """Git carries on when it can't write a file, which would leave a switch or a stash half done."""
-    try:
-        await Aftermath.of(run, call).take_back_whole()
-        outcome = "So the whole call was taken back."
-    except SpragError as error:
-        outcome = f"The call is half done, and taking it back failed: {error}"
-    return ToolResult(OUT_OF_REACH.format(path=path, outcome=outcome), is_error=True)
 
 
 def _described(files: Sequence[Change]) -> str:
@@ -417,61 +397,32 @@ def _keeps_checkpoints(run: Run) -> bool:
     return any(layer.checkpoints for layer in _layers(run)) or any(_checks(run, point) for point in _RECORDED)
 
 
-def _judge_protected(effect: Effect, done: Aftermath) -> list[Verdict]:
-    """The sandbox lets git write protected files. Whatever it wrote there must have been in the repository before."""
-    if not (effect.command and done.events):
-        return []
-    was_lent = not done.guessed or any(command.brings_files for command in parse(effect.command).commands)
-    changes = [change for change in (*(done.work if was_lent else ()), *done.only_committed) if not change.of_a_folder]
-    paths = store_of(done.run).boundary.only_for_git([change.path for change in changes]) if changes else []
-    return [Fail(NOT_FROM_GIT.format(paths=some(paths)), revert=True, paths=paths)] if paths else []
-
-
 async def _judge_commits(effect: Effect, done: Aftermath, unseen: GitWrites | None = None) -> list[Verdict]:
     run, verdicts = done.run, list[Verdict]()
     if not _checks(run, "before_commit"):
         return []
-    others = new_commits(repository_of(run), run.files.root, unseen.end(any_name=True)) if unseen else []
-    for commits in (*done.commits, *others):
-        at_the_commit = replace(
-            effect, paths=commits.paths, result=None, commits=commits.as_a_whole, messages=commits.messages
-        )
-        if reports := _reports(await judge(run, "before_commit", at_the_commit)):
-            dropping = commits.taking_back(done.git) if commits in done.commits and commits.is_still_on_top else []
-            if dropping:
-                await apply_recorded(run, done.call, [], dropping, "rollback")
-            text = COMMIT_REFUSED if dropping else COMMIT_STAYS
+
+    def made_unseen() -> list[NewCommits]:
+        return new_commits(repository_of(run), run.files.root, unseen.end(any_name=True)) if unseen else []
+
+    def dropping(commits: NewCommits) -> list[GitChange]:
+        return commits.taking_back(done.git) if commits in done.commits and commits.is_still_on_top else []
+
+    for commits in (*done.commits, *await asyncio.to_thread(made_unseen)):
+        if reports := _reports(await judge(run, "before_commit", await asyncio.to_thread(commits.as_part_of, effect))):
+            if changes := await asyncio.to_thread(dropping, commits):
+                await apply_recorded(run, done.call, [], changes, "rollback")
+            text = COMMIT_REFUSED if changes else COMMIT_STAYS
             verdicts.append(Fail(text.format(commit=str(commits.change.after)[:12], reports=reports)))
     return verdicts
 
 
 async def _judge_interrupted(run: Run, call: Call, *, commits_too: bool) -> None:
     """Judge what a call changed before it was cancelled or its process died. Commit hooks wait for the resumption."""
-    if not (run.workspace and (done := Aftermath.of(run, call)).events):
+    if not (run.workspace and (done := await Aftermath.of(run, call)).events):
         return
     effect = await _after(run.effect_of(call), done, None)
-    verdicts = [*_judge_protected(effect, done), *(await _judge_commits(effect, done) if commits_too else [])]
+    verdicts = [*judge_protected(effect, done), *(await _judge_commits(effect, done) if commits_too else [])]
     verdicts += await judge(run, "after_interruption", effect)
     if reports := _reports(verdicts):
-        run.tell((await _revert(Aftermath.of(run, call), verdicts, ToolResult(reports))).text, source="guards")
-
-
-def _with_verdicts(result: ToolResult, verdicts: Sequence[Verdict]) -> ToolResult:
-    for verdict in verdicts:
-        if isinstance(verdict, Rewrite) and verdict.output is not None:
-            result = result.with_output(verdict.output)
-        elif isinstance(verdict, Halt):
-            result = replace(result, halt=verdict.reason)
-    said = [verdict.text for verdict in verdicts if isinstance(verdict, Fail | Comment)]
-    return result.adding("\n".join(said), is_error=bool(_reports(verdicts))) if said else result
-
-
-async def _revert(done: Aftermath, verdicts: Sequence[Verdict], result: ToolResult) -> ToolResult:
-    """Take back, in one go, all that the failures ask for."""
-    failures = [verdict for verdict in verdicts if isinstance(verdict, Fail) and verdict.revert]
-    if not (failures and (done.work or done.only_committed)):
-        return result
-    everything = any(failure.paths is None for failure in failures)
-    paths, notes = await done.revert(None if everything else {path for it in failures for path in it.paths or ()})
-    kept = tuple(path for path in result.changed if path not in paths)
-    return replace(result.adding("\n".join(notes), gap="\n"), changed=kept, seen=None)
+        run.tell((await reverted(run, call, verdicts, ToolResult(reports))).text, source="guards")

@@ -28,6 +28,7 @@ _SCRIPTS_OF = {
 }
 # What git, gh and docker start in turn.
 _HELPERS = ("git", "ssh", "sh", "bash", "gpg", "git-lfs", "git-credential-manager", "docker-credential-desktop")
+_ONLY_WORDS = re.compile(r"program|command(_name)?|word|number|(raw_)?string|string_content|concatenation")
 _ONLY_FOLLOWS = {"git", "cd", "echo", "head", "tail"}
 
 
@@ -84,27 +85,12 @@ def _is_a_repository(folder: Path) -> bool:
 def plain_command(line: str) -> Command | None:
     """The line's one command, if it is only words: no pipe, list, redirection, variable, glob or wrapper."""
     parsed = parse(line)
-    kinds = {node.type for node in walk(parsed.syntax) if node.is_named}
-    only_words = kinds <= {
-        "program",
-        "command",
-        "command_name",
-        "word",
-        "number",
-        "string",
-        "string_content",
-        "raw_string",
-        "concatenation",
-    }
-    has_a_glob = any(node.type == "word" and re.search(rb"[*?\[{]", node.text or b"") for node in walk(parsed.syntax))
-    if (
-        len(parsed.commands) != 1
-        or not only_words
-        or has_a_glob
-        or parsed.syntax.has_error
-        or "&" in {it.type for it in walk(parsed.syntax)}
-    ):
+    if len(parsed.commands) != 1 or parsed.syntax.has_error:
         return None
+    for node in walk(parsed.syntax):
+        is_a_glob = node.type == "word" and re.search(rb"[*?\[{]", node.text or b"")
+        if is_a_glob or node.type == "&" or (node.is_named and not _ONLY_WORDS.fullmatch(node.type)):
+            return None
     return parsed.commands[0]
 
 

@@ -7,16 +7,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
-from sprag.checks.permits import AGAIN, NOT_ASKED, NOW_ALLOWED, REFUSED, in_words, take_effect
+from sprag.checks.permits import AGAIN, NOT_ASKED, NOW_ALLOWED, REFUSED, in_words, lasting, take_effect
 from sprag.core.events import Answered, Asked, CallHeld, Event, NoteAdded, RunEnded, RunResumed, Scope
-from sprag.core.messages import Call, Note, Part, Results, Text, ToolResult
+from sprag.core.messages import Call, Note, Part, Text, ToolResult
 from sprag.core.run import Run, View
 from sprag.core.steps import masked
 from sprag.core.tool import call_function
 from sprag.errors import Conflict, RunWaiting
 from sprag.shell.line import parse
 from sprag.util.text import clean, map_strings
-from sprag.workspace.boundary import HOST, READ
+from sprag.workspace.boundary import HOST
 from sprag.workspace.checkpoints import recorded_for
 
 PLAN_ACCEPTED = "I accept the plan. Carry it out."
@@ -94,8 +94,9 @@ async def ask_for_host(run: Run, call: Call, host: str) -> bool | None:
 def _given_for(run: Run, call: Call) -> list[str]:
     """The hosts and paths that a person has allowed for this call."""
     key, answered = run.call_key(call), run.top.view(Questions).answered
-    given = [it for asked, answer in answered if answer.approved and asked.call_key == key for it in asked.permits]
-    return [permit for permit in given if permit.startswith((HOST, READ))]
+    return lasting(
+        it for asked, answer in answered if answer.approved and asked.call_key == key for it in asked.permits
+    )
 
 
 async def with_permits(
@@ -139,9 +140,8 @@ def _was_hindered(run: Run, call: Call, result: ToolResult) -> bool:
     hosts = [permit.removeprefix(HOST) for permit in result.wanted if permit.startswith(HOST)]
     if result.exit_code != 0 or len(hosts) < len(result.wanted):
         return True
-    earlier = next((message for message in reversed(run.history.messages) if isinstance(message, Results)), None)
-    is_repeated = earlier and any(it.input == call.input and old.wanted for it, old in earlier.answers)
-    return bool(is_repeated) or any(word in result.output or word in str(call.input) for word in ("403", *hosts))
+    is_repeated = any(it.input == call.input and old.wanted for it, old in run.history.latest_answers)
+    return is_repeated or any(word in result.output or word in str(call.input) for word in ("403", *hosts))
 
 
 def with_answer(result: ToolResult, answer: Answered) -> ToolResult:

@@ -21,20 +21,7 @@ NOW_ALLOWED = "The sandbox kept this from {what}. The user has now allowed that,
 REFUSED = "The sandbox kept this from {what}, and the user has not allowed that. Do without, and don't go around it."
 NOT_ASKED = "The sandbox kept this from {what}. If that matters, make the same call again, and the user will be asked."
 # What follows these verbs can be anything, so only the very same command is remembered.
-_OPEN_ENDED = {
-    "config",
-    "api",
-    "exec",
-    "run",
-    "eval",
-    "alias",
-    "extension",
-    "remote",
-    "set",
-    "submodule",
-    "ssh",
-    "sudo",
-}
+_OPEN_ENDED = re.compile("config|api|exec|run|eval|alias|extension|remote|set|submodule|ssh|sudo")
 AGAIN = " (it changed no file, and a yes runs it again)"
 
 
@@ -42,6 +29,15 @@ def in_words(permits: Sequence[str]) -> str:
     hosts = [permit.removeprefix(HOST) for permit in permits if permit.startswith(HOST)]
     paths = [permit.removeprefix(READ) for permit in permits if permit.startswith(READ)]
     return " and ".join(f"{verb} {some(names)}" for verb, names in (("reaching", hosts), ("reading", paths)) if names)
+
+
+def lasting(permits: Iterable[str]) -> list[str]:
+    """Those for a host or a path, which can hold for a whole run."""
+    return [permit for permit in permits if permit.startswith((HOST, READ))]
+
+
+def named_by(permits: Sequence[str]) -> str:
+    return some([permit.partition(":")[2] for permit in permits])
 
 
 def _file(project: str | Path) -> Path:
@@ -62,7 +58,7 @@ def take_effect(run: Run, asked: Asked, answer: Answered) -> None:
     if not answer.approved or answer.scope == "once":
         return
     if run.workspace:
-        store_of(run).boundary.granted.update(it for it in asked.permits if it.startswith((HOST, READ)))
+        store_of(run).boundary.granted.update(lasting(asked.permits))
     if answer.scope == "always" and asked.permits:
         private_folder((path := _file(run.top.summary.project)).parent)
         with path.open("a", encoding="utf-8") as file:
@@ -76,14 +72,13 @@ def take_effect(run: Run, asked: Asked, answer: Answered) -> None:
 def restore(run: Run, answers: Iterable[tuple[Asked, Answered]]) -> None:
     """Put earlier answers in force, when a run starts or resumes."""
     given = [it for asked, answer in answers if answer.approved and answer.scope != "once" for it in asked.permits]
-    permits = [*given, *remembered(run.top.summary.project)]
-    store_of(run).boundary.granted.update(it for it in permits if it.startswith((HOST, READ)))
+    store_of(run).boundary.granted.update(lasting([*given, *remembered(run.top.summary.project)]))
 
 
 def as_permit(kind: str, command: Command) -> str:
     """The permit for commands like this one: the same verbs, and no other options. With no verb, for it alone."""
     verbs = list(takewhile(re.compile(r"[a-z][a-z_-]*").fullmatch, command.words[1:3]))
-    if not _OPEN_ENDED.isdisjoint(command.words):
+    if any(map(_OPEN_ENDED.fullmatch, command.words)):
         verbs = []
     options = sorted({word.partition("=")[0] for word in command.words if word.startswith("-")})
     return f"{kind}:{shlex.join([command.words[0], *verbs, *options, '...'] if verbs else command.words)}"

@@ -74,12 +74,12 @@ def show_audit(audit: Audit) -> None:
     for lead in audit.corrections[:_SHOWN]:
         say(f"  {date.fromtimestamp(lead.time)} you {lead.how} at: {one_line(lead.doing, 80) or 'a reply'}")
         say(f"    {lead.learn}", fg="cyan")
-    ready = sum(not rule.adopted for rule in audit.rules)
-    if ready or audit.unguarded:
-        steps = [f"{counted(ready, 'guard')} drafted and ready"] * bool(ready)
-        steps += [f"{counted(audit.unguarded, 'other line')} for a model or your own agent to draft"] * bool(
-            audit.unguarded
-        )
+    steps = []
+    if ready := sum(not rule.adopted for rule in audit.rules):
+        steps.append(f"{counted(ready, 'guard')} drafted and ready")
+    if audit.unguarded:
+        steps.append(f"{counted(audit.unguarded, 'other line')} for a model or your own agent to draft")
+    if steps:
         say(f"\nNext, `sprag adopt`: {', and '.join(steps)}.", bold=True)
 
 

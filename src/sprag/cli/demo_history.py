@@ -60,7 +60,9 @@ def _session(root: Path, number: int) -> Iterator[dict[str, Any]]:
         return {"type": role, "message": {"content": content}}
 
     calls = [("Edit", {"file_path": f"{root}/src/cart.ts", "old_string": "0", "new_string": "1"})]
-    commands = ["npm install left-pad"] * (number == 9) + ["pnpm lint"] * bool(number % 4) + ["git commit -am Fix"]
+    commands = ["pnpm lint", "git commit -am Fix"] if number % 4 else ["git commit -am Fix"]
+    if number == 9:
+        commands.insert(0, "npm install left-pad")
     yield said("user", "Fix the cart's total.")
     for id, (name, input) in enumerate([*calls, *(("Bash", {"command": command}) for command in commands)]):
         yield said("assistant", [{"type": "tool_use", "id": str(id), "name": name, "input": input}])

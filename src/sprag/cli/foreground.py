@@ -13,6 +13,7 @@ import click
 
 from sprag.agent import Agent
 from sprag.checks.people import Questions
+from sprag.checks.permits import named_by
 from sprag.cli.progress import Progress, closing_line
 from sprag.cli.terminal import can_prompt, inert, print_json, say
 from sprag.core.events import Event, TextDelta
@@ -23,7 +24,7 @@ from sprag.core.runner import Result
 from sprag.errors import BudgetSpent, RunBusy, RunError, RunWaiting, Stuck, UsageError
 from sprag.project import Project, RunSettings
 from sprag.project.branch import Branch
-from sprag.util.text import some
+from sprag.ratchet.records import SESSION_IDS
 from sprag.workspace.boundary import check_workspace
 from sprag.workspace.sandbox import choose_tier
 
@@ -36,7 +37,7 @@ def find_run(journal: Journal, name: str) -> Summary:
     if name == "last":
         found = journal.runs(project=str(Project.find().root), limit=1) or journal.runs(limit=1)
     else:
-        if name.startswith(("claude-", "codex-", "gemini-")):
+        if name.startswith(SESSION_IDS):
             from sprag.ratchet.importer import import_named
 
             import_named(journal, Project.find().root, name)
@@ -90,7 +91,7 @@ def how_to_continue(journal: Journal, run_id: str) -> str:
         return f"Continue with: sprag resume {run_id}"
     if questions.pending.kind == "question":
         return f'Answer with: sprag resume {run_id} "YOUR ANSWER"'
-    named = some([permit.partition(":")[2] for permit in questions.pending.permits])
+    named = named_by(questions.pending.permits)
     always = f" Add --always to allow `{named}` in this project from now on." if named else ""
     return f"Continue with: sprag resume {run_id} --approve (or --deny){always and '.'}{always}"
 

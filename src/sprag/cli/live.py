@@ -5,6 +5,7 @@ from pathlib import Path
 from sprag.cli.progress import Progress
 from sprag.cli.terminal import inert, say, show_diff
 from sprag.core import events
+from sprag.core.effects import to_files
 from sprag.workspace.checkpoints import objects_of
 from sprag.workspace.diffs import diffs
 
@@ -57,7 +58,7 @@ class LiveProgress(Progress):
     def _show_changes(self, event: events.FilesChanged) -> None:
         self.end_stream()
         taken_back = event.cause == "rollback"
-        files = [change for change in event.changes if not change.of_a_folder]
+        files = to_files(event.changes)
         for file in diffs(objects_of(self.workspace), files[:_MOST_DIFFS]):
             lines = file.diff.splitlines()
             body = lines[next((index for index, line in enumerate(lines) if line.startswith("@@")), 1) :]

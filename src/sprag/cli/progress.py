@@ -26,7 +26,7 @@ def closing_line(run: Summary) -> str:
     cached = f", {run.usage.cache_read_tokens:,} cached" if run.usage.cache_read_tokens else ""
     tokens = f"{run.usage.total_tokens:,} tokens ({run.usage.output_tokens:,} out{cached})"
     facts = f"{counted(run.steps, 'step')} · {tokens} · {dollars(run.cost)} · run {run.id}"
-    return f"{run.status} · {'unchecked · ' * run.unchecked}{facts}"
+    return f"{run.status} · {'unchecked · ' if run.unchecked else ''}{facts}"
 
 
 class Progress:

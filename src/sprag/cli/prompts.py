@@ -2,7 +2,6 @@
 
 import asyncio
 import glob
-import os
 import re
 import shutil
 import signal
@@ -23,15 +22,14 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 from prompt_toolkit.patch_stdout import StdoutProxy
 
+from sprag.checks.permits import lasting, named_by
 from sprag.cli.terminal import inert, say
 from sprag.core.events import Answered, Asked
 from sprag.core.run import Answer
 from sprag.project import Project
-from sprag.util.git import Git
+from sprag.util.git import Repository
 from sprag.util.paths import private_folder, state_folder
-from sprag.util.programs import trusted_program
 from sprag.util.text import Secrets, short_hash
-from sprag.workspace.boundary import HOST, READ
 
 _DECISIONS = {"y": "y", "yes": "y", "n": "n", "no": "n", "o": "o", "once": "o", "a": "a", "always": "a"}
 _SHORTEST_REASON = 4
@@ -41,10 +39,10 @@ _MOST_FILES, _MOST_COMPLETIONS, _PREVIEW_LINES = 50_000, 30, 6
 def choices_for(asked: Asked) -> str:
     if asked.kind == "question":
         return "Your answer: "
-    if any(permit.startswith((HOST, READ)) for permit in asked.permits):
+    if lasting(asked.permits):
         return "Allow it? y (this run), o (once), a (always), n, or what to do instead: "
     if asked.permits:
-        return f"Allow it? y, a (always `{inert(asked.permits[0].partition(':')[2])}`), n, or what to do instead: "
+        return f"Allow it? y, a (always `{inert(named_by(asked.permits))}`), n, or what to do instead: "
     return "Allow it? y, n, or what to do instead: "
 
 
@@ -111,17 +109,9 @@ class _Completer(Completer):
 
     def _names(self) -> list[str]:
         if self.files is None:
-            git = Git(self._workspace, trusted_program("git", self._workspace))
-            names = git.ask("ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
-            walked = (
-                os.path.relpath(it, self._workspace)
-                for it in glob.iglob(f"{glob.escape(str(self._workspace))}/**", recursive=True)
-            )
-            self.files = [
-                name
-                for name in islice(names if any(names) else walked, _MOST_FILES)
-                if name.strip(".") and name.isprintable()
-            ]
+            walked = glob.iglob("**", root_dir=self._workspace, recursive=True)
+            names = islice(Repository.at(self._workspace).files() or walked, _MOST_FILES)
+            self.files = [name for name in names if name.isprintable()]
         return self.files
 
 

@@ -59,6 +59,9 @@ class Effect:
     answer: str | None = None
     refusals: int = 0
 
+    def with_files(self, files: Sequence[FileEffect]) -> Self:
+        return replace(self, files=files, paths=[file.path for file in files])
+
 
 def of_command(tool: str, input: dict[str, Any]) -> Effect:
     """Describe a call of a tool that runs `command`. It takes any input, since a stored call may be invalid."""
@@ -165,6 +168,10 @@ class GitChange:
 
     def reversed(self) -> "GitChange":
         return GitChange(self.name, self.after, self.before)
+
+
+def to_files(changes: Iterable[Change]) -> list[Change]:
+    return [change for change in changes if not change.of_a_folder]
 
 
 def merged(changes: Iterable[Change]) -> list[Change]:

@@ -13,7 +13,6 @@ from sprag.core.messages import (
     Note,
     Reply,
     Results,
-    Text,
     ToolResult,
     ToolSpec,
     Usage,
@@ -60,6 +59,11 @@ class History:
         last = self.messages[-1]
         return last if isinstance(last, Reply) and not last.calls and last.stop != "paused" else None
 
+    @property
+    def latest_answers(self) -> Sequence[tuple[Call, ToolResult]]:
+        """The calls of the last round that is over, with their results."""
+        return next((message.answers for message in reversed(self.messages) if isinstance(message, Results)), ())
+
     def standing(self) -> dict[str, Note]:
         """The latest note on each topic."""
         notes = (message for message in (*self.messages, *self.round.notes) if isinstance(message, Note))
@@ -88,7 +92,7 @@ class History:
             case events.NoteAdded(note=note):
                 self._add_note(note)
             case events.RunStarted(task=text) | events.RunResumed(message=str(text)):
-                self._add_note(Note((Text(text), *event.attached) if event.attached else text))
+                self._add_note(Note.of(text, event.attached))
             case events.TaskPrefaced(text=text) if isinstance(task := self.messages[0], Note):
                 self.messages[0] = replace(task, preface=text)
             case events.PrefixStarted():

@@ -192,9 +192,18 @@ class Note(_Content, _Encodable):
     preface: str = ""
     role: Literal["note"] = "note"
 
+    @classmethod
+    def of(cls, text: str, attached: Sequence[Part]) -> Self:
+        return cls((Text(text), *attached) if attached else text)
+
     @property
     def whole(self) -> str:
         return f"{self.preface} {self.text}" if self.preface else self.text
+
+    @property
+    def is_the_users(self) -> bool:
+        """Whether the user sent it, as a message or along with an answer."""
+        return self.source in ("user", "answer")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -109,6 +109,7 @@ class Run(Injected, Generic[Context]):
         self.seq = 0
         self._views: dict[type[View], View] = {}
         self._events: dict[type[Event], list[Any]] = {}
+        self._types: set[str] = set()
         for event in journal.read(id):
             self._fold(event, self.summary.after(event))
 
@@ -124,7 +125,7 @@ class Run(Injected, Generic[Context]):
     def call_key(self, call: Call) -> str:
         """Identify an unanswered call, or a job's. The key is unique across runs, and the same after a crash."""
         ids = [asked.id for asked in self.history.round.calls]
-        return f"{self.id}~{self.history.round.seq}.{ids.index(call.id) + 1 if call.id in ids else call.id}"
+        return key_of_call(self.id, self.history.round.seq, ids.index(call.id) + 1 if call.id in ids else call.id)
 
     def effect_of(self, call: Call) -> Effect:
         """What a call sets out to do, as its tool describes it."""
@@ -174,13 +175,13 @@ class Run(Injected, Generic[Context]):
     def view(self, kind: type[V]) -> V:
         """The run's one instance of a view: read from the journal the first time, and kept current after."""
         if kind not in self._views:
-            self._views[kind] = kind.read(self.journal, self.id)
+            self._views[kind] = kind.read(self.journal, self.id) if self._has_any(kind.sees) else kind()
         return cast(V, self._views[kind])
 
     def events(self, kind: type[E]) -> list[E]:
         """The run's events of one type: read from the journal the first time, and kept current after."""
         if kind not in self._events:
-            self._events[kind] = list(self.journal.read(self.id, only=[kind]))
+            self._events[kind] = list(self.journal.read(self.id, only=[kind])) if self._has_any([kind]) else []
         return self._events[kind]
 
     def tell(self, text: str, *, source: str, topic: str | None = None) -> None:
@@ -196,7 +197,11 @@ class Run(Injected, Generic[Context]):
         """Clean text that comes from outside, and hide the secrets in it."""
         return self.secrets.mask(text, self.workspace.secrets() if self.workspace else ())
 
+    def _has_any(self, kinds: Sequence[type[Event]]) -> bool:
+        return any(kind is Event or kind.type_name() in self._types for kind in kinds)
+
     def _fold(self, event: Event, summary: Summary) -> None:
+        self._types.add(event.type)
         self.seq, self.summary = event.seq, summary
         self.history.apply(event)
         if type(event) in self._events:
@@ -204,3 +209,8 @@ class Run(Injected, Generic[Context]):
         for view in self._views.values():
             if isinstance(event, view.sees):
                 view.apply(event)
+
+
+def key_of_call(run_id: str, reply: int, place: int | str) -> str:
+    """Identifies a call across runs, by the `seq` of its reply and its place in that, counted from 1."""
+    return f"{run_id}~{reply}.{place}"

@@ -5,13 +5,11 @@ import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
-from pydantic_core import from_json
 
 from sprag.core.events import CallFinished, CallStarted, ModelCalled, PrefixStarted, TextDelta
 from sprag.core.history import History
@@ -19,7 +17,7 @@ from sprag.core.layer import Layer, NextTool
 from sprag.core.messages import Call, ModelError, Reply, Request, ToolResult
 from sprag.core.run import Run, Setup
 from sprag.errors import NotAnAnswer, RunError, RunPaused, RunStopped, ToolError
-from sprag.util.schemas import explain
+from sprag.util.schemas import explain, json_in
 from sprag.util.text import clip
 
 In = TypeVar("In")
@@ -35,7 +33,6 @@ AFTER_MESSAGE = "This call was not run, because the user sent a message first."
 ONLY_PLANNING = "This call was not run, because nothing can be changed until the user has accepted your plan."
 
 _NO_WORDS = re.compile(r"(<think(ing)?>.*?(</think(ing)?>|\Z)|[\s\u200b-\u200f\u2060\ufeff\0])*+", re.DOTALL)
-_FENCED = re.compile(r"^```(?:json)?\s*\n(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE | re.IGNORECASE)
 CUT_OFF = (
     "Your reply was cut off at the output limit, so none of its calls ran. "
     "Write less at once: make one call at a time, and build a large file in several parts."
@@ -212,16 +209,6 @@ def read_answer(reply: Reply, setup: Setup) -> Any:
         )
         raise NotAnAnswer("The model's reply was empty.", f"Your reply was empty. {advice}")
     return _validated(text, setup.output, setup.form) if setup.output else text
-
-
-def json_in(text: str) -> str:
-    """The JSON in an answer, which models often put after their thoughts, or in a code block."""
-    for candidate in (text, text.partition("</think>")[2], text.partition("</thinking>")[2]):
-        with suppress(ValueError):
-            from_json(candidate)
-            return candidate
-    blocks: list[str] = _FENCED.findall(re.split("</think(?:ing)?>", text, maxsplit=1)[-1].strip())
-    return blocks[0].rstrip().removesuffix("```") if len(blocks) == 1 else text
 
 
 def _validated(text: str, output: TypeAdapter[Any], form: str) -> Any:

@@ -16,7 +16,7 @@ from sprag.core.effects import Effect
 from sprag.core.messages import Call, ToolResult, ToolSpec
 from sprag.errors import ToolError, UsageError
 from sprag.util.functions import Function, Signature, as_meant, result_as_text
-from sprag.util.schemas import explain, parameters_of
+from sprag.util.schemas import InvalidSchema, explain, parameters_of, parser_for
 
 # asyncio's own pool has a handful of threads, too few for tools that wait on the network side by side.
 _threads = ThreadPoolExecutor(max_workers=256, thread_name_prefix="sprag-tool")
@@ -89,28 +89,13 @@ class Tool:
     @classmethod
     def from_schema(cls, definition: Mapping[str, Any], function: Function, *, read_only: bool = False) -> Self:
         """Take `{name, description, input_schema}`. The function gets the validated input as keyword arguments."""
-        from jsonschema import SchemaError, validators
-        from referencing import Registry
-
         if missing := [key for key in ("name", "description", "input_schema") if key not in definition]:
             raise UsageError(f"A tool definition needs name, description and input_schema; {missing[0]} is missing.")
         spec = ToolSpec(definition["name"], definition["description"], definition["input_schema"])
-        if not isinstance(spec.input_schema, dict) or spec.input_schema.get("type") != "object":
-            raise UsageError(f'The input_schema of the tool {spec.name} must have "type": "object".')
-        kind = validators.validator_for(spec.input_schema)
         try:
-            kind.check_schema(spec.input_schema)
-        except SchemaError as error:
-            raise UsageError(f"The input_schema of the tool {spec.name} is not valid: {error.message}") from None
-        # With a registry of its own, the validator never fetches a remote $ref.
-        validator = kind(spec.input_schema, registry=Registry())
-
-        def parse(input: dict[str, Any]) -> dict[str, Any]:
-            if problems := [f"{error.json_path}: {error.message[:200]}" for error in validator.iter_errors(input)]:
-                raise ValueError("; ".join(problems[:10]))
-            return input
-
-        return cls(spec, function, parse, read_only)
+            return cls(spec, function, parser_for(spec.input_schema), read_only)
+        except InvalidSchema as error:
+            raise UsageError(f"The input_schema of the tool {spec.name} {error}") from None
 
     def check(self, input: dict[str, Any]) -> str | None:
         """What is wrong with the input and what would be valid, if anything is."""

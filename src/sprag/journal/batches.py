@@ -3,12 +3,16 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sprag.core.events import TextDelta
+from sprag.errors import RunBusy
+from sprag.util.text import batched
+
+_MOST_AT_ONCE = 500
 
 
 class Write(NamedTuple):
@@ -54,6 +58,28 @@ class Batch:
                 self._awaited[loop] = asyncio.wrap_future(self.done)
             await asyncio.shield(self._awaited[loop])
 
+    def commit(self, write_all: Callable[[Sequence[Write]], set[tuple[str, int]]]) -> None:
+        """`write_all` returns the runs and owners that it wrote for. A failure goes to the backlogs concerned."""
+        for page in batched(self.writes, _MOST_AT_ONCE):
+            wanted = [(backlog, write) for backlog, write in page if not backlog.error]
+            try:
+                owned = write_all([write for _, write in wanted]) if wanted else set()
+            except Exception as error:
+                for backlog, _ in wanted:
+                    backlog.error = error
+                continue
+            for backlog, write in wanted:
+                backlog.writes.popleft()
+                backlog.error = None if (write.run, write.owner) in owned else busy(write.run)
+        for backlog, action in self.afterwards:
+            try:
+                backlog.check()
+                action()
+            except Exception as error:
+                backlog.error = error
+        # A backlog keeps its latest batch, and needs none of the other runs' events.
+        self.writes.clear()
+
 
 @dataclass(frozen=True)
 class Saving:
@@ -87,3 +113,9 @@ class Batcher:
             batch, self._open = self._open, None
         assert batch
         return batch
+
+
+def busy(run_id: str, why: str = "another process has taken it over") -> RunBusy:
+    error = RunBusy(f"The run {run_id} is busy: {why}.")
+    error.run_id = run_id
+    return error

@@ -18,9 +18,9 @@ from pydantic_core import to_json
 
 from sprag.core.events import TextDelta
 from sprag.errors import SpragError, UsageError
-from sprag.journal.batches import Write
+from sprag.journal.batches import Write, busy
 from sprag.journal.notifications import ORDERS, Notifications, channel_of
-from sprag.journal.sql import FORMAT, SCHEMA, JournalListener, SqlJournal, busy, latest_columns
+from sprag.journal.sql import FORMAT, SCHEMA, JournalListener, SqlJournal, latest_columns
 from sprag.util.text import Secrets, passwords_in, valid
 
 LEASE = 10

@@ -19,8 +19,8 @@ from sprag.core.history import Summary
 from sprag.core.messages import Part
 from sprag.core.protocols import E
 from sprag.core.run import Listener
-from sprag.errors import RunBusy, SpragError, UsageError
-from sprag.journal.batches import Backlog, Batch, Batcher, Saving, Write
+from sprag.errors import SpragError, UsageError
+from sprag.journal.batches import Backlog, Batch, Batcher, Saving, Write, busy
 from sprag.util.awaiting import entered_in_a_thread
 from sprag.util.text import batched
 
@@ -43,7 +43,6 @@ CREATE TABLE orders (run {name} NOT NULL, id TEXT NOT NULL, message TEXT, PRIMAR
 CREATE TABLE blobs (id TEXT PRIMARY KEY, data {bytes} NOT NULL);
 """
 PAGE = 500
-_TAKEN_OVER = "another process has taken it over"
 _summaries = TypeAdapter(Summary)
 _parts = TypeAdapter(tuple[Part, ...], config=ConfigDict(defer_build=True))
 # Stands between an order's message and the JSON of its attachments.
@@ -168,32 +167,14 @@ class SqlJournal(ABC):
             backlog.latest = self._batcher.add(lambda batch: batch.writes.append((backlog, write)), self._commit)
             saving = Saving(backlog, backlog.latest)
         elif backlog or not self._write([write]):
-            raise busy(event.run, _TAKEN_OVER)
+            raise busy(event.run)
         self._saved[event.run] = summary
         return saving
 
     def _commit(self, batch: Batch) -> None:
         with suppress(SpragError):  # Live text is not worth a run.
             self._pass_on(batch.deltas)
-        for page in batched(batch.writes, PAGE):
-            wanted = [(backlog, write) for backlog, write in page if not backlog.error]
-            try:
-                owned = self._write([write for _, write in wanted]) if wanted else set()
-            except Exception as error:
-                for backlog, _ in wanted:
-                    backlog.error = error
-                continue
-            for backlog, write in wanted:
-                backlog.writes.popleft()
-                backlog.error = None if (write.run, write.owner) in owned else busy(write.run, _TAKEN_OVER)
-        for backlog, action in batch.afterwards:
-            try:
-                backlog.check()
-                action()
-            except Exception as error:
-                backlog.error = error
-        # A backlog keeps its latest batch, and needs none of the other runs' events.
-        batch.writes.clear()
+        batch.commit(self._write)
 
     def rows(self, run_id: str, *, after: int = 0, only: Sequence[type[Event]] = ()) -> list[tuple[int, str, str]]:
         types = _type_names(only)
@@ -358,12 +339,6 @@ class SqlJournal(ABC):
         for order in self.orders(id):
             other.post(id, order)
         return copied
-
-
-def busy(run_id: str, why: str) -> RunBusy:
-    error = RunBusy(f"The run {run_id} is busy: {why}.")
-    error.run_id = run_id
-    return error
 
 
 def _columns(summary: Summary, moment: datetime) -> dict[str, Any]:

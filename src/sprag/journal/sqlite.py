@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from sprag.errors import UsageError
-from sprag.journal.batches import Write
-from sprag.journal.sql import FORMAT, SCHEMA, SqlJournal, busy, latest_columns, marks
+from sprag.journal.batches import Write, busy
+from sprag.journal.sql import FORMAT, SCHEMA, SqlJournal, latest_columns, marks
 from sprag.util.paths import locked, private_folder, state_folder
 from sprag.util.text import short_hash
 

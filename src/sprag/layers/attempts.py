@@ -7,17 +7,17 @@ from typing import Any, Literal
 
 from sprag.checks.layer import is_tracked, judge_jobs
 from sprag.core import events
-from sprag.core.effects import GitChange
+from sprag.core.effects import GitChange, to_files
 from sprag.core.history import History
 from sprag.core.layer import Layer, NextRun
-from sprag.core.messages import Note, Text
+from sprag.core.messages import Note
 from sprag.core.run import Run, Setup, View
 from sprag.errors import GaveUp, RunStopped, SpragError, Stuck, UsageError
 from sprag.util.text import clip, some
 from sprag.workspace.checkpoints import repository_of
 from sprag.workspace.commands import shell_of
 from sprag.workspace.git_state import INDEX
-from sprag.workspace.jobs import JobEnded, JobStarted, jobs_of
+from sprag.workspace.jobs import JobEnded, JobStarted, jobs_of, stop_jobs
 from sprag.workspace.undo import RunChanges, take_back
 
 AFRESH = "You have tried this before, and failed. {state}\n{failures}\nStart again, and take another way."
@@ -109,7 +109,7 @@ class Attempts(Layer):
 
 
 def _failure(run: Run, turn: _Turn, reason: str) -> AttemptFailed:
-    changed = [change.path for change in run.view(RunChanges).since(turn.first_step) if not change.of_a_folder]
+    changed = [change.path for change in to_files(run.view(RunChanges).since(turn.first_step))]
     return AttemptFailed(
         reason=clip(reason, 1500),
         since=turn.since,
@@ -139,7 +139,7 @@ async def _undo(run: Run, failure: AttemptFailed) -> list[str]:
         raise UsageError(MAYBE_YOURS.format(paths=some(paths)))
 
     started = [it.job for it in run.events(JobStarted) if it.seq > failure.since]
-    await asyncio.gather(*(job.stop() for job in jobs_of(run) if job.id in started))
+    await stop_jobs(job for job in jobs_of(run) if job.id in started)
     await judge_jobs(run)
     for job in sorted(set(started) - {it.job for it in run.events(JobEnded)}):
         run.record(JobEnded(job=job))
@@ -157,7 +157,7 @@ def _committed_by_the_user(run: Run, step: int) -> list[str]:
     if not heads or any(not it.name.startswith(INDEX) for it in in_git):
         return []
     since_then = ["-C", str(run.files.root), "diff-tree", "-r", "--relative", "--name-only", "-z", heads[-1], "HEAD"]
-    return sorted({it.name for it in made.since(step)}.intersection(repository_of(run).ask(*since_then).split("\0")))
+    return sorted({it.name for it in made.since(step)}.intersection(repository_of(run).names(*since_then)))
 
 
 def _without_the_attempts(run: Run, since: int) -> tuple[History, list[Note]]:
@@ -170,8 +170,8 @@ def _without_the_attempts(run: Run, since: int) -> tuple[History, list[Note]]:
             continue
         match event:
             case events.RunResumed(message=str(text)):
-                said.append(Note((Text(text), *event.attached) if event.attached else text))
-            case events.NoteAdded(note=note) if note.source == "user":
+                said.append(Note.of(text, event.attached))
+            case events.NoteAdded(note=note) if note.is_the_users:
                 said.append(note)
             case events.CallFinished(result=result) if result.from_user:
                 said.append(Note(result.from_user))

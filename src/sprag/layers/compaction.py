@@ -11,7 +11,7 @@ from sprag.core import events
 from sprag.core.effects import Effect
 from sprag.core.history import History
 from sprag.core.layer import Layer, NextModel
-from sprag.core.messages import Message, Model, ModelError, Note, Reply, Request, Results, Text, characters
+from sprag.core.messages import Message, Model, ModelError, Note, Reply, Request, Results, characters
 from sprag.core.run import Run, View
 from sprag.errors import DoesNotFit
 from sprag.util.text import clip
@@ -49,7 +49,7 @@ class _Size(View):
     def apply(self, event: events.Event) -> None:
         match event:
             case events.RunStarted(task=text) | events.RunResumed(message=str(text)):
-                self.characters += characters(Note((Text(text), *event.attached)))
+                self.characters += characters(Note.of(text, event.attached))
             case events.NoteAdded(note=note):
                 self.characters += characters(note)
             case events.TaskPrefaced(text=text):
@@ -173,7 +173,7 @@ def _kept(messages: Sequence[Message]) -> list[Message]:
     for message in messages:
         if isinstance(message, Results):
             kept += [Note(result.from_user) for _, result in message.answers if result.from_user]
-        elif isinstance(message, Note) and (message.source == "user" or standing.get(message.topic or "") is message):
+        elif isinstance(message, Note) and (message.is_the_users or standing.get(message.topic or "") is message):
             # The user's own words stay whole, but not each file that they attached.
             files = [replace(part, text=clip(part.text, _KEPT_OF_A_FILE)) for part in message.parts[1:]]
             kept.append(replace(message, content=(message.parts[0], *files) if files else message.content, preface=""))

@@ -15,7 +15,7 @@ from sprag.core.runner import MAX_DEPTH, run_child
 from sprag.core.tool import Tool
 from sprag.errors import ToolError
 from sprag.shell.line import parse
-from sprag.workspace.setup_files import SetupFiles
+from sprag.workspace.setup_files import SetupFiles, look_up
 
 CHILD = (
     "You are doing one part of a larger job for another agent. It sees only your final answer, so make that complete."
@@ -37,7 +37,7 @@ async def delegate(run: Run, call: Call, task: str, read_only: bool = False, age
     tools = {name: tool for name, tool in run.setup.tools.items() if not name.startswith("transfer_to_")}
     setup = replace(run.setup, output=None, layers=layers, tools=tools)
     if agent:
-        named = SetupFiles(run.files, run.top.notify).agents()
+        named = await look_up(run, SetupFiles.agents)
         if agent not in named:
             raise ToolError(f"There is no subagent named {agent}. There are: {', '.join(named) or 'none'}.")
         document = named[agent].document
@@ -101,10 +101,8 @@ class Delegate(Layer):
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         if run.workspace is None:
             return await next(run, setup)
-        tool, named = (
-            replace(_DELEGATE, listed=len(run.lineage) <= MAX_DEPTH),
-            SetupFiles(run.workspace, run.top.notify).agents(),
-        )
+        tool = replace(_DELEGATE, listed=len(run.lineage) <= MAX_DEPTH)
+        named = await look_up(run, SetupFiles.agents)
         if not (named and tool.listed):
             schema = tool.spec.input_schema
             properties = {name: it for name, it in schema["properties"].items() if name != "agent"}

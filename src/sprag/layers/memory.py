@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sprag.core.events import Event, RunStarted
 from sprag.core.layer import Layer, NextModel, NextRun
 from sprag.core.messages import Call, Message, Note, Reply, Request, Results, ToolResult
 from sprag.core.run import Run, Setup, View
@@ -14,9 +14,9 @@ from sprag.errors import UsageError
 from sprag.shell.line import parse
 from sprag.util.front_matter import Document
 from sprag.util.markers import without_rules
-from sprag.util.paths import from_root, inside, is_dependency, matcher, read_text
+from sprag.util.paths import inside, is_dependency, matcher, read_text
 from sprag.util.text import clean
-from sprag.workspace.setup_files import SetupFiles
+from sprag.workspace.setup_files import SetupFiles, look_up
 
 HEADING = "Instructions from {name}:"
 ENDING = "(End of {name}.)"
@@ -27,14 +27,9 @@ CHANGED = "{name} has changed, and this replaces what it said before."
 class _Rules(View):
     """What is read once for each message: the globs of each file of `.claude/rules`, and the texts of imports."""
 
-    sees = (RunStarted,)
-
     def __init__(self) -> None:
         self.globs: dict[Path, list[str]] = {}
         self.imported: dict[Path, str] = {}
-
-    def apply(self, event: Event) -> None:
-        pass
 
 
 @dataclass(frozen=True)
@@ -49,35 +44,34 @@ class Memory(Layer):
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
         if run.workspace is None:
             return await next(run, setup)
-        found = SetupFiles(run.workspace, run.top.notify)
-        rules = run.view(_Rules).globs = found.rules()
-        own = [
-            path for folder in from_root(run.workspace.project, run.workspace.root) for path in found.in_folder(folder)
-        ]
-        for_all = [path for path, globs in rules.items() if not globs]
-        files = self._read(run, [*found.personal(), *own, *for_all])
+        files = await look_up(run, partial(self._for_everywhere, run))
         if run.history.model:
             _announce(run, files)
         return await next(run, setup.adding(*files.values()))
 
     async def wrap_model(self, run: Run, request: Request, next: NextModel) -> Reply:
         if run.workspace and isinstance(latest := _last_turn(request.messages), Results):
-            found, root = SetupFiles(run.workspace, run.top.notify), run.workspace.root
-            visited = {path for call, result in latest.answers for path in _visited(run, call, result)}
-            below = {folder for path in visited for folder in (path, *path.parents) if inside(folder.parent, [root])}
-            folders = [*from_root(run.workspace.project, root), *sorted(it for it in below if it.is_dir())]
-            paths = [path for folder in folders for path in found.in_folder(folder)]
             try:
-                paths += [it for it, globs in run.view(_Rules).globs.items() if _applies(run, it, globs, visited)]
-                _announce(run, self._read(run, paths))
+                _announce(run, await look_up(run, partial(self._for_the_visited, run, latest)))
             except UsageError as error:
                 run.notify(f"{error} Its instructions were not given to the model.")
         return await next(run, request)
 
-    def _read(self, run: Run, paths: Iterable[Path]) -> dict[str, str]:
+    def _for_everywhere(self, run: Run, found: SetupFiles) -> dict[str, str]:
+        rules = run.view(_Rules).globs = found.rules()
+        for_all = [path for path, globs in rules.items() if not globs]
+        return self._read(run, found, [*found.personal(), *found.down_to_the_workspace(), *for_all])
+
+    def _for_the_visited(self, run: Run, latest: Results, found: SetupFiles) -> dict[str, str]:
+        visited = {path for call, result in latest.answers for path in _visited(run, call, result)}
+        below = {it for path in visited for it in (path, *path.parents) if inside(it.parent, [run.files.root])}
+        nested = [path for folder in sorted(below) if folder.is_dir() for path in found.in_folder(folder)]
+        rules = [path for path, globs in run.view(_Rules).globs.items() if _applies(run, path, globs, visited)]
+        return self._read(run, found, [*found.down_to_the_workspace(), *nested, *rules])
+
+    def _read(self, run: Run, found: SetupFiles, paths: Iterable[Path]) -> dict[str, str]:
         """The text to give for each file and its imports, by name. A second file with the same text is left out."""
-        found, rules, files = SetupFiles(run.files, run.top.notify), run.view(_Rules), dict[str, str]()
-        seen = set()
+        rules, files, seen = run.view(_Rules), dict[str, str](), set[str]()
         for path in paths:
             texts = {path: Document.read(path).body if path in rules.globs else clean(read_text(path))}
             for imported in found.imports(path, without_rules(texts[path], self.left_out)):

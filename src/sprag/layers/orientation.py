@@ -70,14 +70,7 @@ class Orientation(Layer):
         if run.workspace is None:
             return await next(run, setup)
         if not run.history.model:
-            facts = await asyncio.to_thread(_facts, run)
-            run.record(
-                TaskPrefaced(
-                    text=PREFACE.format(
-                        facts=facts, virtualenv=_virtualenv(run), listing=_listing(run.workspace.root) or "none yet"
-                    )
-                )
-            )
+            run.record(TaskPrefaced(text=await asyncio.to_thread(_preface, run)))
         elif not run.history.final_reply:
             facts = await asyncio.to_thread(_facts, run)
             # The date and the branch, which may have changed since the last message.
@@ -104,6 +97,11 @@ def _sandbox(run: Run) -> str:
     )
 
 
+def _preface(run: Run) -> str:
+    listing = _listing(run.files.root) or "none yet"
+    return PREFACE.format(facts=_facts(run), virtualenv=_virtualenv(run), listing=listing)
+
+
 def _facts(run: Run) -> str:
     system = f"{platform.system().replace('Darwin', 'macOS')} {platform.machine()}, bash"
     return run.mask(
@@ -123,17 +121,9 @@ def _virtualenv(run: Run) -> str:
 def _git(run: Run) -> str:
     if not (repository := repository_of(run)).folders:
         return "Git: no repository"
-    status = [
-        "-C",
-        str(run.files.root),
-        "-c",
-        "color.status=false",
-        "status",
-        "--short",
-        "--branch",
-        "--ignore-submodules=dirty",
-    ]
-    branch, *changes = repository.without_programs().ask(*status, "--no-ahead-behind").splitlines() or ["unknown"]
+    here = ["-C", str(run.files.root), "-c", "color.status=false"]
+    status = ["status", "--short", "--branch", "--ignore-submodules=dirty", "--no-ahead-behind"]
+    branch, *changes = repository.without_programs().ask(*here, *status).splitlines() or ["unknown"]
     shown = [line[:200] for line in changes[:_MOST_CHANGES]]
     shown += [f"and {len(changes) - len(shown):,} more"] if len(changes) > len(shown) else []
     name, _, upstream = branch.removeprefix("## ").partition(" [")[0].partition("...")

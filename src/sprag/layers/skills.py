@@ -7,7 +7,7 @@ from sprag.core.layer import Layer, NextRun
 from sprag.core.run import Run, Setup
 from sprag.core.tool import Tool
 from sprag.errors import ToolError
-from sprag.workspace.setup_files import Definition, SetupFiles
+from sprag.workspace.setup_files import Definition, SetupFiles, look_up
 
 LISTING = "These skills hold instructions for particular jobs. Before such a job, call load_skill:\n{skills}"
 AS_WRITTEN = "(Run any !`command` above yourself, read any @file, and take $1 and the like from the arguments.)"
@@ -16,7 +16,7 @@ LOADED = "{body}\n\n(This skill's files are in {folder}.)"
 
 class Skills(Layer):
     async def wrap_run(self, run: Run, setup: Setup, next: NextRun) -> Any:
-        found = SetupFiles(run.workspace, run.top.notify).skills() if run.workspace else {}
+        found = await look_up(run, SetupFiles.skills) if run.workspace else {}
         skills = {
             name: it for name, it in found.items() if it.document.text("disable-model-invocation").lower() != "true"
         }

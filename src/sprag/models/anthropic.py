@@ -11,7 +11,7 @@ from sprag.core.messages import Call, ModelError, Reply, Request, Usage
 from sprag.media import PDF
 from sprag.models.adapter import Adapter, Answers, Assembler, File, Json
 from sprag.models.cache_marks import marked, with_marks
-from sprag.models.failures import ended_early, refusal, unknown_stop
+from sprag.models.failures import ended_early, refusal, thrown_away, unknown_stop
 from sprag.models.strict_schemas import strict_schema
 
 _MAX_TOKENS = 32_000
@@ -97,7 +97,7 @@ class _Assembler(Assembler):
         if reason == "model_context_window_exceeded":
             raise ModelError("The model's window filled up in mid-reply (model_context_window_exceeded).", "overflow")
         if reason in ("schema_enforcement_failed", "server_timeout"):
-            raise ModelError(f"The reply ended with {reason} and was thrown away.", "transient")
+            raise thrown_away(reason)
         if reason not in _STOPS:
             raise unknown_stop(reason)
         return _STOPS[reason]

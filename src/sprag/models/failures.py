@@ -46,6 +46,10 @@ def is_a_policy(code: str) -> bool:
     return bool(_POLICY.search(code))
 
 
+def thrown_away(reason: object) -> ModelError:
+    return ModelError(f"The reply ended with {reason} and was thrown away.", "transient")
+
+
 def unknown_stop(reason: object) -> ModelError:
     return ModelError(f"The reply ended with the stop reason {reason!r}, which doesn't mean it is done.", "bad_reply")
 

@@ -5,11 +5,11 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sprag.core.messages import Call, ModelError, Reply, Request
+from sprag.core.messages import Call, Reply, Request
 from sprag.media import PDF
 from sprag.models.adapter import Answers, Assembler, File, Json, dump
 from sprag.models.cache_marks import marked, with_marks
-from sprag.models.failures import ended_early, from_body, is_a_policy, refusal, unknown_stop
+from sprag.models.failures import ended_early, from_body, is_a_policy, refusal, thrown_away, unknown_stop
 from sprag.models.openai_common import OpenAIAdapter, call_id, function, read_usage, result_text
 
 _FINISHED = {"stop", "tool_calls", "function_call", "eos", "end_turn"}
@@ -110,7 +110,7 @@ class _Assembler(Assembler):
             if not ((calls or text) and self.ends_with_usage) or any(call.problem for call in calls):
                 raise ended_early()
         elif _WORTH_REPEATING.fullmatch(self.reason):
-            raise ModelError(f"The reply ended with {self.reason} and was thrown away.", "transient")
+            raise thrown_away(self.reason)
         elif self.reason not in _FINISHED | _CUT_OFF:
             raise unknown_stop(self.reason)
 

@@ -3,10 +3,10 @@
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
-from sprag.core.messages import Call, ModelError, Reply, Request
+from sprag.core.messages import Call, Reply, Request
 from sprag.media import PDF
 from sprag.models.adapter import Answers, Assembler, File, Json, dump
-from sprag.models.failures import ended_early, from_body, refusal, unknown_stop
+from sprag.models.failures import ended_early, from_body, refusal, thrown_away, unknown_stop
 from sprag.models.openai_common import OpenAIAdapter, call_id, function, read_usage, result_text
 
 
@@ -59,7 +59,7 @@ def _was_cut_off(response: Json) -> bool:
     if reason == "content_filter":
         raise refusal("content_filter")
     if reason == "reasoning_deadline_exceeded":
-        raise ModelError(f"The reply ended with {reason} and was thrown away.", "transient")
+        raise thrown_away(reason)
     if reason not in ("completed", "max_output_tokens"):
         raise unknown_stop(reason or status)
     return status == "incomplete"

@@ -66,8 +66,8 @@ class Branch:
         """Check out each submodule that the user has, from their own copy of it, so that this needs no network."""
         folder = self.checkout / below
         listing = ["config", "-z", "--file", ".gitmodules", "--get-regexp", r"^submodule\..*\.path$"]
-        listed = Repository.at(folder).ask(*listing) if (folder / ".gitmodules").is_file() else ""
-        for key, _, path in (entry.partition("\n") for entry in listed.split("\0") if entry):
+        listed = Repository.at(folder).names(*listing) if (folder / ".gitmodules").is_file() else []
+        for key, _, path in (entry.partition("\n") for entry in listed):
             name, source = key.removesuffix(".path"), self.project.root / below / path
             if (source / ".git").exists() and (folder / path).is_dir() and not (folder / path / ".git").exists():
                 local = [f"{name}.url={source}", f"{name}.active=true", "protocol.file.allow=always"]

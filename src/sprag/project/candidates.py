@@ -93,12 +93,9 @@ def _faults_for(copy: Project, hook: HookTable) -> Iterator[tuple[Path, str]]:
         name for name in names if matcher(_SOURCES).match_file(name) and not (copy.hook_folder / name).is_symlink()
     ]
     for name in list(dict.fromkeys(names))[:_MOST_PLACES]:
-        subtle = (
-            _FAULTS.get(Path(name).suffix.removesuffix("x"))
-            if hook.name in ("lint", "checks", "types", "build")
-            else None
-        )
-        yield from ((copy.hook_folder / name, fault) for fault in ([subtle] if subtle else []))
+        subtle = _FAULTS.get(Path(name).suffix.removesuffix("x"))
+        if subtle and hook.name in ("lint", "checks", "types", "build"):
+            yield copy.hook_folder / name, subtle
         if hook.name != "types" and not (subtle and hook.name == "build" and ".ts" in name):
             yield copy.hook_folder / name, _BROKEN
 

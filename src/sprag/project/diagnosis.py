@@ -16,7 +16,7 @@ from sprag.layers.mcp.connection import Connection
 from sprag.project.files import Project
 from sprag.project.loading import Options, connect, sandbox_for
 from sprag.project.offline_hooks import try_hook
-from sprag.util.paths import claude_folder, from_root, read_document, read_text
+from sprag.util.paths import claude_folder, read_document, read_text
 from sprag.util.programs import trusted_program
 from sprag.util.text import Secrets, clip, some
 from sprag.workspace import open_workspace
@@ -110,11 +110,7 @@ def _setup(project: Project, options: Options) -> Iterator[Finding]:
     sandbox = sandbox_for(project, options)
     with open_workspace(project.workspace, project.root, sandbox, f"probe-{secrets.token_hex(4)}") as workspace:
         found = SetupFiles(workspace, skipped.append)
-        files = [
-            *found.personal(),
-            *(it for top in from_root(project.root, project.workspace) for it in found.in_folder(top)),
-        ]
-        files += found.rules()
+        files = [*found.personal(), *found.down_to_the_workspace(), *found.rules()]
         files += [imported for path in files for imported in found.imports(path, read_text(path))]
         skills, agents = found.skills(), found.agents()
         withheld = [str(path) for path in workspace.shell.home.withheld]

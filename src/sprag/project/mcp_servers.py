@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from sprag.layers.mcp import McpServer
-from sprag.util.documents import AnyCase, invalid
+from sprag.util.documents import AnyCase, errors_in
 from sprag.util.paths import read_document
 from sprag.util.programs import search_path
 
@@ -58,15 +58,13 @@ class McpFile:
 
     @classmethod
     def load(cls, path: Path, project: Path) -> Self:
-        try:
+        with errors_in(path):
             document = read_document(path)
             # A plugin's file has the servers at its top.
             is_bare = isinstance(document, dict) and all(
                 isinstance(it, dict) and {"command", "url"} & set(it) for it in document.values()
             )
             entries = _File.model_validate({"mcpServers": document} if is_bare else document).servers
-        except ValidationError as error:
-            raise invalid(path, error) from None
         file = cls()
         for name, entry in entries.items():
             if entry.type not in _SUPPORTED:

@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import tomlkit
@@ -10,7 +11,7 @@ from sprag.errors import UsageError
 from sprag.project.candidates import try_candidates
 from sprag.project.files import Project
 from sprag.project.settings import HookTable
-from sprag.util.edits import in_style_of
+from sprag.util.edits import in_style_of, rewrite
 from sprag.util.text import counted
 
 _HEADER = """# Sprag's settings for this project. `sprag doctor` checks them.
@@ -45,15 +46,7 @@ def initialise(project: Project, agrees: Callable[[str], bool] = lambda question
     if existing is None:
         yield _create(project.workspace / "sprag.toml", _HEADER + "".join(map(_as_toml, new)))
     elif new and agrees(f"Add {counted(len(new), 'hook')} to {existing}?"):
-        before = existing.read_bytes().decode(errors="surrogateescape")
-        after = in_style_of(before, before.replace("\r\n", "\n").rstrip("\n") + "\n" + "".join(map(_as_toml, new)))
-        try:
-            tomllib.loads(after.removeprefix("\ufeff"))
-        except ValueError:
-            raise UsageError(
-                f"{existing} lists its hooks inline, so add these by hand:{after[len(before) :]}"
-            ) from None
-        existing.write_bytes(after.encode(errors="surrogateescape"))
+        rewrite(existing, partial(_with_hooks, existing, "".join(map(_as_toml, new))))
         yield f"Added {counted(len(new), 'hook')} to {existing}."
     else:
         yield f"Kept {existing}.{' To add those hooks, run: sprag init --yes' if new else ''}"
@@ -64,6 +57,15 @@ def initialise(project: Project, agrees: Callable[[str], bool] = lambda question
         tests = [hook.run for hook in (*hooks, *new) if hook.name == "tests"]
         checking = f"Run the tests with `{tests[0]}`." if tests else "Run what you changed before you call it done."
         yield _create(project.workspace / "AGENTS.md", _AGENTS.format(name=project.workspace.name, checking=checking))
+
+
+def _with_hooks(path: Path, tables: str, before: str) -> str:
+    after = before.replace("\r\n", "\n").rstrip("\n") + "\n" + tables
+    try:
+        tomllib.loads(after.removeprefix("\ufeff"))
+    except ValueError:
+        raise UsageError(f"{path} lists its hooks inline, so add these by hand:{tables}") from None
+    return in_style_of(before, after)
 
 
 def _create(path: Path, text: str) -> str:

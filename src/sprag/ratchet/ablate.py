@@ -46,11 +46,8 @@ class Ablation:
     def as_json(self) -> dict[str, Any]:
         tallies = {"with_line": self.with_line, "without_line": self.without_line}
         arms = {name: asdict(tally) | {"upper_bound": round(tally.bound, 4)} for name, tally in tallies.items()}
-        return (
-            asdict(self)
-            | arms
-            | {"scope": f"This speaks for the {'made-up ' * self.made_up}case {self.case or self.rule} alone."}
-        )
+        kind = "made-up case" if self.made_up else "case"
+        return asdict(self) | arms | {"scope": f"This speaks for the {kind} {self.case or self.rule} alone."}
 
 
 @dataclass

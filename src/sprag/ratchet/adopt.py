@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tomlkit
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from sprag.checks.guard import Guard
 from sprag.core.protocols import Journal
@@ -26,7 +26,7 @@ from sprag.ratchet.replay import Break, Record
 from sprag.ratchet.rules import free_id, rule_file, save_rule
 from sprag.ratchet.sessions import Progress, record_in, sessions
 from sprag.ratchet.transcripts import find_transcripts
-from sprag.util.documents import invalid
+from sprag.util.documents import errors_in
 from sprag.util.git import Repository
 from sprag.util.paths import read_text
 from sprag.util.text import Secrets
@@ -79,12 +79,8 @@ class Proof:
 
 
 def read_drafts(path: Path) -> list[LineDraft]:
-    try:
+    with errors_in(path):
         return TypeAdapter(list[LineDraft]).validate_python(json.loads(read_text(path)))
-    except ValidationError as error:
-        raise invalid(path, error) from None
-    except ValueError as error:
-        raise UsageError(f"{path} is not valid JSON: {error}") from None
 
 
 def proofs_by_pattern(project: Project, lines: Sequence[Line]) -> list[Proof]:

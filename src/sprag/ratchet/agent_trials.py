@@ -96,11 +96,9 @@ async def play(
 
     replay, fired = Replay(guards), dict[str, bool]()
     effects = [it for round in rounds for it, _, _ in effects_in(round, top, copy.project)]
-    new = [*tree.status()[1], *(tree.names_in("diff", "--name-only", "-z", "--no-renames", head, "--") if head else [])]
-    others = [path for path in dict.fromkeys(new) if path not in before]
-    files = tree.changed(before | (tree.in_commit(head, others) if head else dict.fromkeys(others)))
-    messages = tree.repository.ask("log", "-z", "--format=%B", f"{head}..HEAD").split("\0") if head else []
-    whole = Effect(files=files, paths=[file.path for file in files], messages=list(filter(None, messages)))
+    files = tree.changed_since(head, tree.status()[1], before)
+    messages = tree.repository.names("log", "-z", "--format=%B", f"{head}..HEAD") if head else []
+    whole = Effect(messages=messages).with_files(files)
     for effect in effects:
         for id, hits in replay.judge(effect).items():
             fired[id] = fired.get(id, False) or bool(hits)
@@ -175,20 +173,7 @@ def _rounds(agent: OtherAgent, rows: Sequence[dict[str, object]], folder: Path) 
         if isinstance(entry, Outcome):
             outcomes[entry.call] = entry
         elif isinstance(entry, Turn):
-            calls, source = (
-                {id: list(own) for id, own in entry.calls.items()},
-                entry.source._replace(folder=str(folder)),
-            )
-            rounds.append(
-                Round(
-                    source,
-                    datetime.now(UTC),
-                    len(rounds),
-                    None,
-                    entry,
-                    [entry.text] * bool(entry.text),
-                    calls,
-                    outcomes,
-                )
-            )
+            source = entry.source._replace(folder=str(folder))
+            rounds.append(Round(source, datetime.now(UTC), len(rounds), results=outcomes))
+            rounds[-1].add(entry)
     return rounds

@@ -10,11 +10,20 @@ from pathlib import Path
 
 from sprag.checks.foresight import foreseen, rebased
 from sprag.checks.guard import STOP, Guard
-from sprag.core.effects import Change, Effect, own_work
-from sprag.core.events import CallFinished, CheckpointTaken, FilesChanged, ModelCalled, Overwrote, Replied, RunStarted
+from sprag.core.effects import Change, Effect, own_work, to_files
+from sprag.core.events import (
+    CallFinished,
+    CheckpointTaken,
+    FilesChanged,
+    ModelCalled,
+    Overwrote,
+    Replied,
+    RunStarted,
+)
 from sprag.core.history import Summary
 from sprag.core.messages import Call
 from sprag.core.protocols import Journal
+from sprag.core.run import key_of_call
 from sprag.errors import RunFailed
 from sprag.project import Project
 from sprag.ratchet.replay import Replay
@@ -83,7 +92,7 @@ class RecordedRun:
             if not event.reply.calls and event.run == self.summary.id:
                 self.stops.append(RecordedCall(event.run, event.seq, step, event.time, _A_STOP, ()))
             for number, call in enumerate(event.reply.calls, start=1):
-                changes = changed.get((f"{event.run}~{event.seq}.{number}", call.name))
+                changes = changed.get((key_of_call(event.run, event.seq, number), call.name))
                 self.calls.append(
                     RecordedCall(event.run, event.seq, step, event.time, call, changes, overwritten.get(call.id))
                 )
@@ -100,7 +109,7 @@ class RecordedRun:
         """Each call with its effect. With `guards`, only the files that they cover are read."""
 
         def wanted(made: RecordedCall) -> list[Change]:
-            files = [change for change in made.changes or () if not change.of_a_folder]
+            files = to_files(made.changes or ())
             return [c for c in files if guards is None or any(guard.covers(self.path(c.path)) for guard in guards)]
 
         for calls in batched(self.calls, _CALLS_AT_ONCE):

@@ -1,11 +1,11 @@
 """The shape of a case, `.sprag/cases/ID/`."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, Field, StringConstraints, ValidationError
+from pydantic import BaseModel, Field, StringConstraints
 
 from sprag.checks.guard import STOP
 from sprag.checks.trail import Trail
@@ -14,8 +14,8 @@ from sprag.core.messages import Message
 from sprag.errors import UsageError
 from sprag.project import Project
 from sprag.tools.effects import effect_of
-from sprag.util.documents import OneOrMore, Table, Text, Version, invalid
-from sprag.util.paths import child
+from sprag.util.documents import OneOrMore, Table, Text, Version, errors_in
+from sprag.util.paths import child, place_for
 from sprag.util.text import map_strings
 
 # Stands for the folder that the run worked in, which differs in every clone and trial.
@@ -53,7 +53,7 @@ class StoredEffect(BaseModel):
 
     def whole(self) -> Effect:
         effect = effect_of(self.tool, self.input) if self.tool else STOP
-        return replace(effect, files=self.files, paths=[file.path for file in self.files])
+        return effect.with_files(self.files)
 
 
 class Incident(BaseModel):
@@ -98,13 +98,9 @@ class Case:
     def part(self, kind: type[Part], workspace: Path | None = None) -> Part | None:
         if (path := child(self.folder, file_of(kind))) is None:
             return None
-        try:
+        with errors_in(path):
             data = json.loads(path.read_bytes())
             return kind.model_validate(placed(data, workspace) if workspace else data)
-        except ValidationError as error:
-            raise invalid(path, error) from None
-        except ValueError as error:
-            raise UsageError(f"{path} is not valid JSON: {error}") from None
 
 
 def file_of(kind: type[BaseModel]) -> str:
@@ -116,8 +112,7 @@ def placed(value: Any, workspace: Path) -> Any:
 
 
 def cases_folder(project: Project) -> Path:
-    top = child(project.base, ".sprag") or project.base / ".sprag"
-    return child(top, "cases") or top / "cases"
+    return place_for(project.base, ".sprag/cases")
 
 
 def load_cases(project: Project) -> dict[str, Case]:

@@ -119,7 +119,7 @@ def _effects(
         try:
             for commit in batch:
                 files = [next(texts) if it in is_read else _unread(it) for it in commit.changes]
-                yield commit, Effect(files=files, paths=[it.path for it in files], messages=[commit.message])
+                yield commit, Effect(messages=[commit.message]).with_files(files)
         except RunFailed:
             continue
 
@@ -141,10 +141,9 @@ def faults_since(project: Project, base: str) -> list[Fault]:
     repository, tree = _repository(project), _tree(project)
     if base.startswith("-") or not (start := repository.ask("merge-base", base, "HEAD")):
         raise UsageError(f"{base} is no commit that shares history with HEAD. In a shallow clone, fetch more first.")
-    paths = [*tree.names_in("diff", "--name-only", "-z", "--no-renames", start, "--"), *tree.status(ignored=False)[1]]
     messages = [commit.message for commit in _log(project, repository, "--no-merges", f"{start}..HEAD")]
-    files = tree.changed(tree.in_commit(start, list(dict.fromkeys(paths))))
-    return _faults(project, tree, Effect(files=files, paths=[file.path for file in files], messages=messages))
+    files = tree.changed_since(start, tree.status(ignored=False)[1])
+    return _faults(project, tree, Effect(messages=messages).with_files(files))
 
 
 def faults_staged(project: Project) -> list[Fault]:

@@ -147,7 +147,7 @@ def _within(suggestion: Suggestion, scope: Sequence[str]) -> Suggestion | None:
     files = suggestion.guard.get("files")
     if not (files and len(scope) == 1 and scope[0].endswith("/**")):
         return None
-    inside = [f"{'!' * glob.startswith('!')}{scope[0]}/{glob.lstrip('!')}" for glob in files]
+    inside = [f"!{scope[0]}/{glob[1:]}" if glob.startswith("!") else f"{scope[0]}/{glob}" for glob in files]
     return replace(
         suggestion, id=f"{_slug(scope[0])}-{suggestion.id}"[-64:], guard=suggestion.guard | {"files": inside}
     )
@@ -239,9 +239,9 @@ def _package_manager(sentence: str) -> Iterator[Suggestion]:
         own, wrong = _chosen_among(managers, sentence.replace("`", "").lower())
         if wrong and own not in wrong:
             programs = "|".join(r"(python[\d.]* -m )?pip[\d.]*" if it == "pip" else it for it in wrong)
+            bare = "|^yarn$" if "yarn" in wrong else ""
             guard = {
-                "command": rf"^({programs}) (install|i|add|ci|remove|uninstall|update)( |$)"
-                + "|^yarn$" * ("yarn" in wrong),
+                "command": rf"^({programs}) (install|i|add|ci|remove|uninstall|update)( |$){bare}",
                 # The right one may itself have to be installed with the wrong one.
                 "unless": rf" (-g|--global)\b|install (-U |--upgrade |--user )*({'|'.join(managers)})$",
             }
@@ -319,7 +319,7 @@ def _never_edit(sentence: str) -> Iterator[Suggestion]:
         guard = {
             "protects": [f"**/{path}" if "/" in path.rstrip("/") and path[0] not in "/*" else path for path in paths]
         }
-        sample = re.sub(r"\*+", "x", paths[0]).lstrip("/") + "x" * paths[0].endswith("/")
+        sample = re.sub(r"\*+|(?<=/)$", "x", paths[0]).lstrip("/")
         yield Suggestion(
             f"leave-{_slug(paths[0])}",
             guard | ({"unless": _NOT_BY_HAND} if is_generated else {}) | _action(found),

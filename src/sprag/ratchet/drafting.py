@@ -1,5 +1,6 @@
 """Having a model draft guards: from the mistake in a run, or from a project's instructions."""
 
+import asyncio
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,7 +15,6 @@ from sprag.core.effects import FileEffect
 from sprag.core.events import CallFinished, Replied
 from sprag.core.messages import Model
 from sprag.core.runner import checked_id
-from sprag.core.steps import json_in
 from sprag.errors import RunError, SpragError, UsageError
 from sprag.layers.budget import Budget
 from sprag.layers.feedback import Feedback
@@ -25,6 +25,7 @@ from sprag.ratchet.backtest import RecordedRun
 from sprag.ratchet.instructions import Line, line_at
 from sprag.ratchet.records import trial_journal
 from sprag.util.git import Repository
+from sprag.util.schemas import json_in
 from sprag.util.text import batched, clip
 
 _KINDS = """A guard has exactly one of these keys. Globs are gitignore-style. A command is matched without its wrappers.
@@ -93,8 +94,9 @@ async def draft(
     said = f"The user says what went wrong: {complaint}" if complaint else "Work out for yourself what went wrong."
     orders = "\n".join(f"{line.place} {line.advice[:300]}" for line in lines if line.is_directive or line.rules)
     known = f"<instructions>\n{clip(orders, room // 4)}\n</instructions>\n" if orders else ""
+    transcript = await asyncio.to_thread(_transcript, record, room)
     try:
-        result = await agent.run(f"{known}<record>\n{_transcript(record, room)}\n</record>\n\n{said}", id=_new_id())
+        result = await agent.run(f"{known}<record>\n{transcript}\n</record>\n\n{said}", id=_new_id())
     except RunError as error:
         raise SpragError(
             f"{model.name} drafted no rule that holds, so nothing was saved. {error}\n"

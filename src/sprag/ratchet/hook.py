@@ -243,7 +243,7 @@ class AgentHook:
         from sprag.ratchet.working_tree import texts_in
 
         files = self.session.tree.changed(texts_in(memory.unmended[guard.id], self.session.copies))
-        hits = self._hits(guard, Effect(files=files, paths=[file.path for file in files]), memory)
+        hits = self._hits(guard, Effect().with_files(files), memory)
         if not hits:
             del memory.unmended[guard.id]
         return hits

@@ -67,7 +67,7 @@ class AgentEvent:
             files += exact.files if exact.files or not effect.edit else foreseen(effect, self.folder).files
         files = [replace(file, path=os.path.relpath(self.folder / file.path, self.base)) for file in files]
         files = [file for file in files if not file.path.startswith("../")]
-        return replace(next(iter(self._effects), Effect()), files=files, paths=[file.path for file in files])
+        return next(iter(self._effects), Effect()).with_files(files)
 
 
 def _with_rules(starts: Sequence[Path]) -> Path | None:

@@ -15,7 +15,7 @@ from sprag.core.effects import Effect
 from sprag.ratchet.shortcut import stamp
 from sprag.ratchet.working_tree import STATUS, Copies, WorkingTree, texts_in
 from sprag.shell.line import parse
-from sprag.util.paths import locked, private_folder, remove_folder
+from sprag.util.paths import locked, private_folder, remove_folder, replace_file
 
 _KEPT_SECONDS = 7 * 24 * 3600
 
@@ -62,8 +62,7 @@ class HookedSession:
         """Calls can run at the same time, so their hooks take turns here."""
         with locked(self._made() / "lock", wait=True):
             yield (memory := self.recalled())
-            (self.folder / "memory.new").write_text(json.dumps(asdict(memory)))
-            (self.folder / "memory.new").replace(self.folder / "memory")
+            replace_file(self.folder / "memory", json.dumps(asdict(memory)).encode())
 
     def _made(self) -> Path:
         if not self.folder.is_dir():
@@ -121,7 +120,7 @@ class HookedSession:
             before = texts_in(earlier, self.copies)
         files = self.tree.changed(before)
         messages = [self.tree.repository.message_of(commit) for commit in commits]
-        effect = replace(effect, files=files, paths=[file.path for file in files], messages=messages)
+        effect = replace(effect, messages=messages).with_files(files)
         return Done(effect, commits, start["asked"])
 
     def _origin(self, first: str, head: str) -> str:
@@ -131,8 +130,8 @@ class HookedSession:
 
     def clear_others_of(self, paths: Sequence[str]) -> None:
         """These changes have been judged, so they aren't laid to a call that is running at the same time."""
-        for other in self.folder.glob("call-*") if paths else ():
-            if start := self._load(other.name):
+        for other in self.folder.glob("call-*"):
+            if paths and (start := self._load(other.name)):
                 own = [path for path in paths if start["is_a_command"] or path in start["files"]]
                 other.write_text(json.dumps(start | {"files": start["files"] | self.tree.copy(own, self.copies)}))
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 from sprag.errors import UsageError
 from sprag.project import Project
 from sprag.ratchet import agents
+from sprag.util.edits import rewrite
 from sprag.util.front_matter import Document
 from sprag.util.git import Repository
 from sprag.util.markers import MARKER, Item, items, with_marker
@@ -51,7 +52,7 @@ class Line(Item):
 def instruction_files(project: Project) -> list[Path]:
     """Those of every agent, with what they import. A file that two names lead to is listed once."""
     repository = Repository.at(project.root)
-    tracked = repository.ask("ls-files", "-z", "--", ":(icase)*.md").split("\0") if repository.folders else []
+    tracked = repository.names("ls-files", "-z", "--", ":(icase)*.md") if repository.folders else []
     nested = [
         project.root / it
         for it in tracked
@@ -134,18 +135,11 @@ def tokens_a_turn(project: Project) -> dict[str, int]:
 def written_at(project: Project, lines: Sequence[Line]) -> dict[str, int]:
     """When each line was first committed, by its place. Moving it or marking it doesn't count."""
     repository, first, time = Repository.at(project.root), dict[str, int](), 0
+    if not (repository.folders and lines):
+        return {}
     files = sorted({*(line.file for line in lines), "AGENTS.md", "CLAUDE.md"})
-    options = [
-        "--reverse",
-        "-p",
-        "-U0",
-        "--no-ext-diff",
-        "--no-textconv",
-        "--no-color",
-        "--no-show-signature",
-        "--format=%x01%at",
-    ]
-    for row in repository.ask("log", *options, "--", *files).split("\n") if repository.folders and lines else ():
+    plain = ("--no-ext-diff", "--no-textconv", "--no-color", "--no-show-signature")
+    for row in repository.ask("log", "--reverse", "-p", "-U0", *plain, "--format=%x01%at", "--", *files).split("\n"):
         if row.startswith("\x01"):
             time = int(row[1:])
         elif row.startswith("+"):
@@ -193,12 +187,3 @@ def mark(line: Line, id: str) -> None:
         return with_marker(text, min(same, key=lambda item: abs(item.lines[0] - line.lines[0])).lines[-1], id)
 
     rewrite(line.path, marked)
-
-
-def rewrite(path: Path, change: Callable[[str], str]) -> None:
-    real = path.resolve()
-    text = change(real.read_bytes().decode())
-    draft = real.with_name(f".{real.name}.new")
-    draft.write_bytes(text.encode())
-    draft.chmod(real.stat().st_mode)
-    draft.replace(real)

@@ -1,5 +1,6 @@
 """Turning a mistake into a rule, a guard and a case. Nothing is saved until the guard has been proved."""
 
+import asyncio
 import re
 import shutil
 import tempfile
@@ -86,13 +87,8 @@ class Learner:
 
     async def drafted(self, model: Model, given: Proposal, complaint: str) -> Proposal:
         """The proposal, with the rest drafted by a model until it holds."""
-        found = await draft(
-            model,
-            self.record,
-            list(rule_lines(self.project)),
-            complaint,
-            lambda it: self._objection(given.filled_from(it)),
-        )
+        lines = await asyncio.to_thread(list, rule_lines(self.project))
+        found = await draft(model, self.record, lines, complaint, lambda it: self._objection(given.filled_from(it)))
         return given.filled_from(found)
 
     def _objection(self, proposal: Proposal) -> str | None:

@@ -42,15 +42,16 @@ class IgnoredText:
         }
         # A file that was read may be gone by now.
         paths = "".join(f"{self._workspace / name}\0" for name in named)
-        gone = self._repository.ask("check-ignore", "-z", "--stdin", stdin=paths).split("\0") if paths else []
-        ignored = [project.root / name for name in (*self._repository.ignored(), *gone) if name]
+        gone = self._repository.names("check-ignore", "-z", "--stdin", stdin=paths) if paths else []
+        ignored = [project.root / name for name in (*self._repository.ignored(), *gone)]
         anyones = CACHES | DEPENDENCIES | set(HARNESS_FILES)
         self._ignored = [it for it in dict.fromkeys(ignored) if anyones.isdisjoint(it.relative_to(project.root).parts)]
 
         read, unexplained, own = self._sorted_words()
         self._words = (read | self._in_ignored_files(unexplained - read - own)) - own - set(_WORD.findall(public))
-        for path in self._repository.tracks([project.root]) if self._words else ():
-            self._words.difference_update(_WORD.findall(as_text(_start_of(path, 1_000_000))))
+        if self._words:
+            for path in self._repository.tracks([project.root]):
+                self._words.difference_update(_WORD.findall(as_text(_start_of(path, 1_000_000))))
 
     def _sorted_words(self) -> tuple[set[str], set[str], set[str]]:
         """The words read from ignored files; all those in results and changed files; those the model had first."""

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 # How the ids in the journal of trials begin.
 TRIAL_IDS = ("trial-", "draft-")
+# How an audit begins the ids of other agents' sessions.
+SESSION_IDS = ("claude-", "codex-", "gemini-")
 
 
 def trial_journal() -> "SqliteJournal":

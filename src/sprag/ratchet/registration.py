@@ -3,14 +3,16 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from sprag.errors import UsageError
 from sprag.ratchet.agents.base import OtherAgent
+from sprag.util.edits import in_style_of, rewrite
 from sprag.util.git import Repository
-from sprag.util.paths import child, read_document
+from sprag.util.paths import child, place_for, read_document
 
 # Claude Code shows the model the whole command with each refusal, so this must not mislead when Sprag is there.
 _MISSING = "Unless a rule is named next, Sprag is not on PATH, so the rules cannot be applied. Install sprag-harness."
@@ -23,11 +25,12 @@ _GIT_HOOKS = {"pre-commit": "sprag check --staged", "commit-msg": 'sprag check -
 def register(agent: OtherAgent, root: Path) -> Iterator[str]:
     """Add the hook to the agent's settings, and give it the skill for drafting guards."""
     paths = [_inside(root, name) for name in agent.settings]
-    for path, (before, settings) in [(path, _with_hooks(agent, path)) for path in paths]:
-        if settings == (read_document(path) if before else {}):
+    for path, settings in [(path, _with_hooks(agent, path)) for path in paths]:
+        if path.exists() and settings == read_document(path):
             yield f"Kept {path}, which has `sprag hook` already."
         else:
-            _write_in_its_layout(path, before, settings)
+            path.parent.mkdir(exist_ok=True)
+            rewrite(path, partial(_in_the_same_layout, settings))
             yield f"Added `sprag hook` to {path}."
         if ".local." in path.name:
             _keep_out_of_git(root, path)
@@ -39,17 +42,14 @@ def register(agent: OtherAgent, root: Path) -> Iterator[str]:
 
 
 def _inside(root: Path, name: str) -> Path:
-    path = root
-    for part in name.split("/"):
-        path = child(path, part) or path / part
+    path = place_for(root, name)
     if not path.resolve().is_relative_to(root):
         raise UsageError(f"{path} is a link that leads out of the project, so Sprag won't write to it.")
     return path
 
 
-def _with_hooks(agent: OtherAgent, path: Path) -> tuple[bytes, Any]:
-    before = path.read_bytes() if path.exists() else b""
-    settings = read_document(path) if before else {}
+def _with_hooks(agent: OtherAgent, path: Path) -> Any:
+    settings = read_document(path) if path.exists() else {}
     try:
         for event, (moment, matcher) in agent.events.items():
             command = _OR_ELSE.format(status=2 if moment == "before" else 1) + "sprag hook"
@@ -63,15 +63,14 @@ def _with_hooks(agent: OtherAgent, path: Path) -> tuple[bytes, Any]:
                 )
     except (AttributeError, TypeError):
         raise UsageError(f"{path}: `hooks` must map each event to a list. The file was not changed.") from None
-    return before, settings
+    return settings
 
 
-def _write_in_its_layout(path: Path, before: bytes, settings: Any) -> None:
-    indent = re.search(rb'^([ \t]+)"', before, re.MULTILINE)
-    text = json.dumps(settings, indent=indent[1].decode() if indent else 2, ensure_ascii=False) + "\n"
-    path.parent.mkdir(exist_ok=True)
-    encoding = "utf-8-sig" if before.startswith(b"\xef\xbb\xbf") else "utf-8"
-    path.write_bytes(text.replace("\n", "\r\n" if b"\r\n" in before else "\n").encode(encoding, "backslashreplace"))
+def _in_the_same_layout(settings: Any, before: str) -> str:
+    indent = re.search(r'^([ \t]+)"', before, re.MULTILINE)
+    text = json.dumps(settings, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n"
+    # Half of a surrogate pair can be written only as the escape that it was read from.
+    return in_style_of(before, text.encode(errors="backslashreplace").decode())
 
 
 def _keep_out_of_git(root: Path, path: Path) -> None:
@@ -96,7 +95,8 @@ def register_with_git(root: Path) -> Iterator[str]:
         elif path.exists() and child(root, ".pre-commit-config.yaml"):
             yield f"Kept {path}. In .pre-commit-config.yaml, add a local hook that runs: {entry}"
         elif path.exists() or is_shared:
-            yield f"Left {path} alone{', since other projects share it' * is_shared}. Add this line to it: {command}"
+            why = ", since other projects share it" if is_shared else ""
+            yield f"Left {path} alone{why}. Add this line to it: {command}"
         else:
             folder.mkdir(exist_ok=True)
             path.write_text(f"#!/bin/sh\n{_OR_ELSE.format(status=1)}{command}\n")

@@ -16,11 +16,12 @@ from sprag.project import Project
 from sprag.project.settings import Example, Rule, checked_name
 from sprag.ratchet.backtest import project_runs
 from sprag.ratchet.cases import cases_folder
-from sprag.ratchet.instructions import Line, rewrite, rule_lines
+from sprag.ratchet.instructions import Line, rule_lines
 from sprag.ratchet.records import recall
 from sprag.ratchet.shared_verdicts import stored_verdicts
+from sprag.util.edits import in_style_of, rewrite
 from sprag.util.markers import without_marker, without_rules
-from sprag.util.paths import child, read_text
+from sprag.util.paths import child, place_for, read_text
 
 
 def free_id(project: Project, name: str, lines: Sequence[Line]) -> str:
@@ -52,8 +53,7 @@ def _plain(value: Any) -> Any:
 
 
 def save_rule(project: Project, id: str, text: str) -> None:
-    top = cases_folder(project).parent
-    (folder := child(top, "rules") or top / "rules").mkdir(parents=True, exist_ok=True)
+    (folder := place_for(project.base, ".sprag/rules")).mkdir(parents=True, exist_ok=True)
     (folder / f"{id}.toml").write_text(text, encoding="utf-8")
 
 
@@ -142,5 +142,5 @@ def retire(project: Project, id: str, *, guard: bool) -> str:
     if not rule.table.retired:
         document = tomlkit.parse(read_text(rule.path))
         document["retired"] = date.today()
-        rule.path.write_text(tomlkit.dumps(document), encoding="utf-8")
+        rewrite(rule.path, lambda before: in_style_of(before, tomlkit.dumps(document)))
     return f"Removed {line} of {rule.id}. Its guard and its case stay."

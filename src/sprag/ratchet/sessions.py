@@ -93,9 +93,8 @@ class _Tally:
             re.sub(r"</?\w+>", "", row).strip()
             for row in without_colours(text[:4000] + "\n" + text[-2000:]).splitlines()
         )
-        if (row := next((row for row in rows if _AN_ERROR.search(row) and _KNOCK_ON not in row), None)) and len(
-            self.session.failures
-        ) < _MOST_FAILURES:
+        row = next((row for row in rows if _AN_ERROR.search(row) and _KNOCK_ON not in row), None)
+        if row and len(self.session.failures) < _MOST_FAILURES:
             example = self.safe(row, 160)
             kind = _VARIES.sub("…", example)
             self.session.failures[kind] = (self.session.failures.get(kind, (0, ""))[0] + 1, example)
@@ -196,7 +195,7 @@ def _effect_of(calls: Sequence[OwnCall], outcome: Outcome | None, folder: Path) 
     result = outcome and ToolResult(
         outcome.text or " ", is_error=outcome.is_error, exit_code=outcome.exit_code, denied=outcome.denied
     )
-    return replace(effects[0], files=files, paths=[file.path for file in files], result=result)
+    return replace(effects[0], result=result).with_files(files)
 
 
 def _leaves(line: str, folder: Path, top: Path) -> bool:

@@ -9,16 +9,15 @@ from typing import Any
 
 from sprag.errors import UsageError
 from sprag.project import Project
-from sprag.ratchet.cases import cases_folder
 from sprag.util.git import Repository
-from sprag.util.paths import read_document
+from sprag.util.paths import place_for, read_document
 
 _KEYS = ("rule", "model", "verdict", "reason", "time", "setup")
 
 
 def _path(project: Project, rule: str, model: str) -> Path:
     """Each has a file of its own, so that two people's verdicts never conflict."""
-    return cases_folder(project).parent / "verdicts" / f"{rule}.{re.sub(r'[^A-Za-z0-9.-]', '_', model)}.json"
+    return place_for(project.base, ".sprag/verdicts") / f"{rule}.{re.sub(r'[^A-Za-z0-9.-]', '_', model)}.json"
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -38,12 +38,10 @@ class _Names:
     def __init__(self, project: Project) -> None:
         self.root, self.git = project.root, Repository.at(project.root)
         if self.git.folders:
-            self.files = self.git.ask("ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
+            self.files = self.git.files()
         else:
-            self.files = [str(it.relative_to(self.root)) for it in self.root.glob("*/*")] + [
-                it.name for it in self.root.iterdir()
-            ]
-        self.present = self._as_text([name for name in self.files if name and (self.root / name).exists()])
+            self.files = [str(it.relative_to(self.root)) for depth in ("*/*", "*") for it in self.root.glob(depth)]
+        self.present = self._as_text([name for name in self.files if (self.root / name).exists()])
 
     @staticmethod
     def _as_text(names: Sequence[str]) -> str:

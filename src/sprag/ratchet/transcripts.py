@@ -36,6 +36,11 @@ class Round:
     calls: dict[str, list[OwnCall]] = field(default_factory=dict)
     results: dict[str, Outcome] = field(default_factory=dict)
 
+    def add(self, turn: Turn) -> None:
+        self.turn = turn
+        self.texts += filter(None, [turn.text])
+        self.calls |= {id: list(calls) for id, calls in turn.calls.items()}
+
 
 @dataclass
 class Transcript:
@@ -91,17 +96,14 @@ class Transcript:
                 for round in (round for round in open if entry.call in round.calls):
                     round.results[entry.call] = entry
             elif isinstance(entry, Message):
-                open.extend([] if entry.source.aside else [Round(entry.source, time, step, entry)])
+                if not entry.source.aside:
+                    open.append(Round(entry.source, time, step, entry))
             else:
-                round = next((it for it in open if it.turn and it.turn.id == entry.id), None) or Round(
-                    entry.source, time, step + (not entry.source.aside)
-                )
-                if round.turn is None:
-                    open.append(round)
-                    step = round.step
-                round.turn = entry
-                round.texts += filter(None, [entry.text])
-                round.calls |= {id: list(calls) for id, calls in entry.calls.items()}
+                begun = next((it for it in open if it.turn and it.turn.id == entry.id), None)
+                if begun is None:
+                    step += 0 if entry.source.aside else 1
+                    open.append(begun := Round(entry.source, time, step))
+                begun.add(entry)
             # Results can come late, so a round waits for them, but not for ever.
             while len(open) > _MOST_OPEN_ROUNDS or (len(open) > 2 and open[0].calls.keys() <= open[0].results.keys()):
                 yield open.popleft()

@@ -59,8 +59,9 @@ class CostLimit:
     def of(cls, project: Project, given: float | None, used: Sequence[Model]) -> Self:
         """The limit that was given, or else the project's. One that the user has set takes models with prices."""
         dollars = given or project.settings.limits.max_cost
-        for model in used if dollars else ():
-            require_price(model)
+        if dollars:
+            for model in used:
+                require_price(model)
         return cls(dollars or MAX_COST, is_users_own=bool(dollars))
 
     @property
@@ -166,10 +167,8 @@ class TrialRunner:
         self.limit.known &= played.ending.cost is not None
         if played.ending.trouble and not (played.has_worked or self.limit.reached):
             raise SpragError(f"The trials can't go on. {program.agent.title} says: {clip(played.ending.trouble, 500)}")
-        trial.status, trial.void = (
-            "completed" if played.ending.completed else "stopped",
-            clip(played.ending.trouble, 300),
-        )
+        trial.status = "completed" if played.ending.completed else "stopped"
+        trial.void = clip(played.ending.trouble, 300)
         trial.said, trial.steps, trial.cost = played.said, played.steps, played.ending.cost
         trial.in_scope.update(played.fired)
         trial.fired.update(id for id, has_fired in played.fired.items() if has_fired)

@@ -13,19 +13,11 @@ from pathlib import Path, PurePath
 from sprag.checks.guard import Guard
 from sprag.core.effects import FileEffect
 from sprag.util.git import Repository
-from sprag.util.paths import NOT_SOURCE, private_folder, project_root
+from sprag.util.paths import NOT_SOURCE, private_folder, project_root, replace_file
 from sprag.util.text import as_text, short_hash
 
-STATUS = (
-    "status",
-    "--porcelain=v2",
-    "--branch",
-    "--no-ahead-behind",
-    "-z",
-    "-uall",
-    "--no-renames",
-    "--ignored=matching",
-)
+STATUS: tuple[str, ...] = ("status", "--porcelain=v2", "-z", "--branch", "--no-ahead-behind")
+STATUS += ("--untracked-files=all", "--no-renames", "--ignored=matching")
 LARGEST_READ = 20_000_000
 # For each path, the name of its copy, or None if there is no such file.
 Copies = dict[str, str | None]
@@ -149,14 +141,20 @@ class WorkingTree:
         files = (FileEffect(path, text, self.on_disk(path)) for path, text in sorted(before.items()))
         return [file for file in files if file.before != file.after]
 
+    def changed_since(
+        self, commit: str, uncommitted: Iterable[str], earlier: dict[str, str | None] | None = None
+    ) -> list[FileEffect]:
+        """How the files on disk differ from a commit's, if there is one. `earlier` texts stand in for the commit's."""
+        committed = self.names_in("diff", "--name-only", "-z", "--no-renames", commit, "--") if commit else []
+        paths = list(dict.fromkeys([*committed, *uncommitted]))
+        return self.changed((self.in_commit(commit, paths) if commit else dict.fromkeys(paths)) | (earlier or {}))
+
 
 def keep(text: str | None, folder: Path, name: str | None = None) -> str | None:
     if text is None:
         return None
     name = name or short_hash(text)
-    draft = private_folder(folder) / f"{name}.{os.getpid()}"
-    draft.write_bytes(text.encode())
-    draft.replace(folder / name)
+    replace_file(private_folder(folder) / name, text.encode())
     return name
 
 

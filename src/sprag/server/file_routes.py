@@ -61,11 +61,10 @@ def add(router: APIRouter, serving: ServerState) -> None:
         return Changes(version=version, total=len(files), files=page, left=left, folders=folders)
 
     @router.get("/api/runs/{id}/media/{blob}", response_class=Response, responses=PROBLEMS)
-    async def get_media(id: str, blob: str) -> Response:
+    def get_media(id: str, blob: str) -> Response:
         """An image or a PDF of the run's, as the model was shown it."""
-        if blob not in serving.journal_of(id).media_of(serving.find(id).id) or not (
-            found := serving.journal_of(id).load([blob])
-        ):
+        source = serving.journal_of(id)
+        if blob not in source.media_of(serving.find(id).id) or not (found := source.load([blob])):
             raise HTTPException(404, "The run has no such file.")
         kinds = {b"\x89": "image/png", b"\xff": "image/jpeg"}
         return Response(found[blob], media_type=kinds.get(found[blob][:1], PDF))

@@ -30,12 +30,12 @@ def add(closed: APIRouter, without_token: APIRouter, unchecked: APIRouter, servi
         return {"project": agent.project.name, "model": agent.setup.model.name, "can_learn": serving.is_the_projects}
 
     @closed.get("/metrics", response_class=Response)
-    async def get_metrics() -> Response:
+    def get_metrics() -> Response:
         """The metrics, in Prometheus's text format."""
         return Response(serving.metrics.text(len(serving.runs.feed)), media_type=CONTENT_TYPE_LATEST)
 
     @unchecked.get("/healthz")
-    async def get_health() -> dict[str, str]:
+    def get_health() -> dict[str, str]:
         """A health probe. It needs no token, and answers to any Host."""
         serving.runs.journal.queued(serving.runs.name)
         return {"status": "ok"}

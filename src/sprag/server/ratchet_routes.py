@@ -47,7 +47,7 @@ def add(router: APIRouter, serving: ServerState) -> None:
         async with saving:
             lesson = await asyncio.to_thread(learner.prove, proposal)
             if body.save:
-                learner.save(lesson)
+                await asyncio.to_thread(learner.save, lesson)
         fields = {"id": lesson.id, "rule": proposal.rule, "complaint": proposal.incident, "step": proposal.step}
         return {
             "saved": body.save,

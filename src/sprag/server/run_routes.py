@@ -12,6 +12,7 @@ from sprag.core.history import Summary
 from sprag.errors import Conflict
 from sprag.layers.budget import LimitReached, LimitsRaised
 from sprag.ratchet.importer import import_named
+from sprag.ratchet.records import SESSION_IDS
 from sprag.server.shapes import PROBLEMS, Approval, Message, Number, Resumption, RunPage, RunView, Status, Submission
 from sprag.server.state import ServerState
 from sprag.server.streams import EventStream, frames, so_far
@@ -61,8 +62,8 @@ def _add_reading(router: APIRouter, serving: ServerState) -> None:
     @router.get("/api/runs/{id}", responses=PROBLEMS)
     def get_run(id: str) -> RunView:
         """One run, with its answer if it has completed, and its question if it waits."""
-        if id.isprintable() and id.startswith(("claude-", "codex-", "gemini-")) and not journal.summary(id):
-            import_named(journal, serving.runs.agent.project, id)  # An audit names other agents' sessions so.
+        if id.isprintable() and id.startswith(SESSION_IDS) and not journal.summary(id):
+            import_named(journal, serving.runs.agent.project, id)
         return _detailed(serving, serving.find(id))
 
     @router.get("/api/runs/{id}/events", response_class=EventStream, responses=PROBLEMS)

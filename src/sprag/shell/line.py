@@ -174,7 +174,9 @@ def readings(command: "Node") -> list[Command]:
 
 def _words(syntax: "Node", depth: int) -> Iterator[tuple[str, ...]]:
     for node in walk(syntax):
-        for command in readings(node) if node.type == "command" else ():
+        if node.type != "command":
+            continue
+        for command in readings(node):
             yield command.words
             if command.script is not None and depth < _MAX_NESTING:
                 yield from _words(_syntax(command.script), depth + 1)

@@ -36,12 +36,12 @@ async def entered_in_a_thread(manager: AbstractContextManager[T]) -> AsyncIterat
     """For a context manager that blocks as it is entered or left. It isn't told of exceptions."""
     held = ExitStack()
     try:
-        yield await _to_its_end(lambda: held.enter_context(manager))
+        yield await to_its_end(lambda: held.enter_context(manager))
     finally:
-        await _to_its_end(held.close)
+        await to_its_end(held.close)
 
 
-async def _to_its_end(function: Callable[[], T]) -> T:
+async def to_its_end(function: Callable[[], T]) -> T:
     """Call a function in a thread. That can't be stopped, so a cancellation waits for it."""
     running = asyncio.get_running_loop().run_in_executor(None, function)
     try:

@@ -1,6 +1,9 @@
 """Reading the TOML and JSON files that people write, with errors that name the file and the key."""
 
 import difflib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -45,10 +48,8 @@ class Table(BaseModel):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        try:
+        with errors_in(path):
             return cls.model_validate(read_document(path))
-        except ValidationError as error:
-            raise invalid(path, error) from None
 
 
 class _UnknownKey(ValueError):
@@ -57,8 +58,15 @@ class _UnknownKey(ValueError):
         self.key = key
 
 
-def invalid(path: Path, error: ValidationError) -> UsageError:
-    return UsageError("\n".join(f"{path}: {_describe(problem)}" for problem in error.errors()[:10]))
+@contextmanager
+def errors_in(path: Path) -> Iterator[None]:
+    """Report a failure to parse or validate as a fault of this file."""
+    try:
+        yield
+    except ValidationError as error:
+        raise UsageError("\n".join(f"{path}: {_describe(problem)}" for problem in error.errors()[:10])) from None
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}") from None
 
 
 def _describe(problem: ErrorDetails) -> str:

@@ -3,8 +3,11 @@
 import difflib
 import re
 import unicodedata
+from collections.abc import Callable
+from pathlib import Path
 
 from sprag.errors import ToolError
+from sprag.util.paths import replace_file
 
 _BOM = "\ufeff"
 _NEWLINE = re.compile(r"\r\n|\n")
@@ -52,6 +55,12 @@ def nearest(text: str, old: str) -> str:
     unseen = [it for it in dict.fromkeys(shown) if it not in old and not it.isascii() and not it.isprintable()]
     names = ", ".join(f"U+{ord(it):04X} {unicodedata.name(it, 'invisible')}" for it in unseen[:5])
     return f" The nearest text is at line {start + 1}{f', and has an invisible {names}' if names else ''}:\n{shown}"
+
+
+def rewrite(path: Path, change: Callable[[str], str]) -> None:
+    """Change the text of one of the user's files. `change` is given it as it is, with any BOM and CRLF."""
+    before = path.read_bytes().decode(errors="surrogateescape") if path.exists() else ""
+    replace_file(path, change(before).encode(errors="surrogateescape"))
 
 
 def in_style_of(before: str, content: str) -> str:

@@ -70,6 +70,10 @@ class Git:
         except GitError:
             return ""
 
+    def names(self, *args: str, stdin: str = "") -> list[str]:
+        """Return what the command lists with `-z`, or nothing if it fails."""
+        return [name for name in self.ask(*args, stdin=stdin).split("\0") if name]
+
 
 @dataclass(frozen=True)
 class Repository(Git):
@@ -162,12 +166,17 @@ class Repository(Git):
     def tracks(self, paths: list[Path]) -> set[Path]:
         if not (self.folders and paths):
             return set()
-        listed = self.ask("--literal-pathspecs", "ls-files", "-z", "--", *map(str, paths))
-        return {self.root / name for name in listed.split("\0") if name}
+        return {
+            self.root / name for name in self.names("--literal-pathspecs", "ls-files", "-z", "--", *map(str, paths))
+        }
+
+    def files(self) -> list[str]:
+        """Those below `root` that git tracks or would add."""
+        return self.names("ls-files", "-z", "--cached", "--others", "--exclude-standard")
 
     def ignored(self) -> list[str]:
-        listed = self.ask("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-        return [name.rstrip("/") for name in listed.split("\0") if name and self.folders]
+        listed = self.names("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+        return [name.rstrip("/") for name in listed] if self.folders else []
 
     def tips(self) -> tuple[str, ...]:
         """HEAD, then the latest commits that other refs point to, then the stashes."""

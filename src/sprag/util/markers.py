@@ -93,7 +93,7 @@ def with_marker(text: str, index: int, id: str) -> str:
     lines = _lines(text)
     words = lines[index].rstrip("\r\n")
     lines[index] = f"{words} <!-- sprag:{id} -->{lines[index][len(words) :]}"
-    return "\ufeff" * text.startswith("\ufeff") + "".join(lines)
+    return _like(text, "".join(lines))
 
 
 def without_marker(text: str, id: str) -> str:
@@ -113,4 +113,8 @@ def without_rules(text: str, ids: Sequence[str]) -> str:
     kept = "".join(line for number, line in enumerate(_lines(text)) if number not in dropped)
     if not text.endswith("\n"):
         kept = re.sub(r"\r?\n\Z", "", kept)
-    return "\ufeff" + kept if text.startswith("\ufeff") else kept
+    return _like(text, kept)
+
+
+def _like(original: str, text: str) -> str:
+    return f"\ufeff{text}" if original.startswith("\ufeff") else text

@@ -47,6 +47,13 @@ def child(folder: Path, name: str) -> Path | None:
         return None
 
 
+def place_for(folder: Path, name: str) -> Path:
+    """A path below a folder, each part in the letter case that it already has, if it exists."""
+    for part in name.split("/"):
+        folder = child(folder, part) or folder / part
+    return folder
+
+
 def project_root(start: Path) -> Path:
     """The repository around a folder; without one, the highest folder that has Sprag's files; else the folder."""
     home = Path.home().resolve()
@@ -117,6 +124,19 @@ def read_document(path: Path) -> Any:
         return json.loads(text.strip() or "{}") if path.suffix.lower() == ".json" else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Write a file in one step, so that no reader and no crash finds a part of it. Its mode and any link to it stay."""
+    real = path.resolve()
+    draft = real.with_name(f".{real.name}.{os.urandom(4).hex()}")
+    try:
+        draft.write_bytes(data)
+        with suppress(FileNotFoundError):
+            shutil.copymode(real, draft)
+        draft.replace(real)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def state_folder() -> Path:

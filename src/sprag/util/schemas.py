@@ -1,12 +1,16 @@
-"""JSON schemas: tidying and inlining them, and putting a schema or a failure to fit one into words."""
+"""JSON schemas: tidying and inlining them, checking JSON against one, and putting either into words."""
 
 import json
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import from_json
 
 Schema = dict[str, Any]
+_FENCED = re.compile(r"^```(?:json)?\s*\n(.*?)(?:^```|\Z)", re.DOTALL | re.MULTILINE | re.IGNORECASE)
 _BY_NAME = {"properties", "$defs", "definitions", "patternProperties"}
 _NESTED = {"items", "prefixItems", "additionalProperties", "propertyNames", "contains", "anyOf", "oneOf", "allOf"}
 _NESTED |= {"not", "if", "then", "else"}
@@ -61,6 +65,33 @@ def target_of(reference: str, schema: Schema) -> Schema:
     return found if isinstance(found, dict) else {}
 
 
+class InvalidSchema(ValueError):
+    """Its message goes on from the words "The schema"."""
+
+
+def parser_for(schema: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """A function that returns an object if it fits the schema, and otherwise raises `ValueError`."""
+    from jsonschema import SchemaError, validators
+    from referencing import Registry
+
+    if not isinstance(schema, dict) or schema.get("type") != "object":
+        raise InvalidSchema('must have "type": "object".')
+    kind = validators.validator_for(schema)
+    try:
+        kind.check_schema(schema)
+    except SchemaError as error:
+        raise InvalidSchema(f"is not valid: {error.message}") from None
+    # With a registry of its own, the validator never fetches a remote $ref.
+    validator = kind(schema, registry=Registry())
+
+    def parse(input: dict[str, Any]) -> dict[str, Any]:
+        if problems := [f"{error.json_path}: {error.message[:200]}" for error in validator.iter_errors(input)]:
+            raise ValueError("; ".join(problems[:10]))
+        return input
+
+    return parse
+
+
 def parameters_of(schema: dict[str, Any]) -> str:
     """Describe a tool's parameters: in words if they are all plain values, otherwise as the schema."""
     properties, required = schema.get("properties", {}), schema.get("required", [])
@@ -80,3 +111,13 @@ def _is_plain(schema: dict[str, Any]) -> bool:
 def explain(error: ValidationError) -> str:
     problems = [(".".join(map(str, problem["loc"])), problem["msg"]) for problem in error.errors()[:10]]
     return "; ".join(f"{place}: {message}" if place else message for place, message in problems)
+
+
+def json_in(text: str) -> str:
+    """The JSON in an answer, which models often put after their thoughts, or in a code block."""
+    for candidate in (text, text.partition("</think>")[2], text.partition("</thinking>")[2]):
+        with suppress(ValueError):
+            from_json(candidate)
+            return candidate
+    blocks: list[str] = _FENCED.findall(re.split("</think(?:ing)?>", text, maxsplit=1)[-1].strip())
+    return blocks[0].rstrip().removesuffix("```") if len(blocks) == 1 else text

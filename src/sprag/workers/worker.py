@@ -103,7 +103,8 @@ class Worker:
             await self._interrupt([run_id])
         while not self.stopping and self._has_work(run_id):
             async with self.journal.claim_to_serve(run_id, force=force) as owner:
-                run, force = Run(run_id, self.journal, owner, self.journal.announcing(self.on_event)), False
+                listener, force = self.journal.announcing(self.on_event), False
+                run: Run = await asyncio.to_thread(Run, run_id, self.journal, owner, listener)
                 if not self.stopping and self._has_work(run_id):
                     await self._supervise(run)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sprag.agent import Agent
-from sprag.core.effects import Change
+from sprag.core.effects import Change, to_files
 from sprag.core.events import Applied, Event, FilesChanged, Notice, OutputKept, WorkspaceBuilt, WorkspaceShipped
 from sprag.core.protocols import Journal
 from sprag.core.run import Run
@@ -148,7 +148,7 @@ def apply_to_original(run: Run, workspace: Path) -> Application:
         except ChangedMeanwhile as error:
             run.record(Notice(text=CONFLICT.format(paths=some(error.paths))))
             return Application([], error.paths, left)
-    paths = [change.path for change in wanted if not change.of_a_folder]
+    paths = [change.path for change in to_files(wanted)]
     run.record(Applied(paths=tuple(paths)), durable=True)
     if left:
         run.record(Notice(text=LEFT.format(paths=some(left), copy=run.summary.workspace)))

@@ -30,21 +30,13 @@ from sprag.workspace.survey import matching, survey
 
 TierName = Literal["auto", "bubblewrap", "landlock", "sandbox-exec", "off"]
 
-SECRET_GLOBS: tuple[str, ...] = (
-    *[
-        ".env",
-        ".env.*",
-        "*.env",
-        ".envrc",
-        ".netrc",
-        ".pypirc",
-        ".git-credentials",
-        ".pgpass",
-        ".htpasswd",
-        "*.tfstate",
-    ],
-    *["id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "*.p12", "*.pfx", "*.tfstate.backup", "kubeconfig", "master.key"],
-    *["**/.aws/credentials", "**/.kube/config", "**/.docker/config.json", "**/.cargo/credentials*"],
+_SECRET_FILES = (
+    ".env .env.* *.env .envrc .netrc .pypirc .git-credentials .pgpass .htpasswd *.tfstate *.tfstate.backup "
+    "id_rsa id_dsa id_ecdsa id_ed25519 *.p12 *.pfx kubeconfig master.key "
+    "**/.aws/credentials **/.kube/config **/.docker/config.json **/.cargo/credentials*"
+)
+SECRET_GLOBS = (
+    *_SECRET_FILES.split(),
     *(f"!{glob}" for word in ("example", "sample", "template", "dist") for glob in (f".env*.{word}", f"{word}.env")),
 )
 _secret_names = matcher(SECRET_GLOBS)
@@ -287,9 +279,11 @@ class Boundary:
     def note_changes(self, names: Sequence[str], *, by_others: bool) -> None:
         """Take in files that have changed since the survey. A key that the agent made itself is no secret."""
         test = holds_secrets if by_others else is_secret
-        self._secrets.update(self.root / name for name in names if test(f"{self.root}/{name}"))
-        for rule, paths in self.rules.items():
-            paths.update(self.root / name for name in names if rule.matches(f"{self.root}/{name}"))
+        if secrets := [self.root / name for name in names if test(f"{self.root}/{name}")]:
+            self._secrets = self._secrets.union(secrets)
+            self.secret_values()
+        for rule, paths in list(self.rules.items()):
+            self.rules[rule] = paths.union(self.root / name for name in names if rule.matches(f"{self.root}/{name}"))
 
     def show(self, home: HomeFolders, secrets: Iterable[Path]) -> None:
         self._home = home
@@ -325,17 +319,17 @@ class Boundary:
         for path in (*self.secret_files(), *self.masked_too):
             with suppress(OSError):
                 if (version := (path, path.stat().st_ctime_ns)) not in self._values_read:
-                    self._values_read.add(version)
                     values = values_in(path.read_text("utf-8-sig", errors="replace"))
-                    self._values |= secrets_among(values, self._is_in_source)
+                    self._values.update(secrets_among(values, self._is_in_source))
+                    self._values_read.add(version)
         return self._values
 
     def _is_in_source(self, word: str) -> bool:
         """Whether the project's own files have a word, as they do when a password is the project's name."""
         repository = self.repository
         where = [] if repository.folders else ["--no-index", "--exclude-standard"]
-        found = repository.ask("grep", *where, "-I", "-l", "-z", "-F", "-e", word).split("\0")
-        return any(name and not holds_secrets(repository.root / name) for name in found)
+        found = repository.names("grep", *where, "-I", "-l", "-z", "-F", "-e", word)
+        return any(not holds_secrets(repository.root / name) for name in found)
 
     def policy(self, tier: Tier, permits: Collection[str], *, read_only: bool, lends: bool) -> Policy:
         """The boundary for one command. If it `lends`, git may write protected files, which are checked afterwards."""

@@ -42,6 +42,7 @@ from sprag.workspace.tree import (
     can_be_watched,
     large_entry,
     read_entry,
+    stamp_of,
 )
 
 FORMAT = 1
@@ -258,7 +259,7 @@ class CheckpointStore:
             return None
         if status.st_size > LARGEST_COPY or not os.access(path, os.R_OK, follow_symlinks=False):
             return large_entry(status)
-        if self._stamps.get(name) == (mode, status.st_size, status.st_ctime_ns, status.st_ino):
+        if self._stamps.get(name) == stamp_of(status):
             return known
         entry, data = read_entry(path, mode)
         if entry != known and not self._keep(data):
@@ -300,8 +301,10 @@ class CheckpointStore:
             self.authorship.settle(everything=True)
         elif authorship:
             self.pin(authorship.names)
-        if jobs:
-            jobs.settle() if self.by_jobs else self.pin(jobs.names)
+        if self.by_jobs:
+            self.by_jobs.settle()
+        elif jobs:
+            self.pin(jobs.names)
         # A write through a memory map is not heard of, nor is a new link's other name.
         written = [name for notes in (authorship, jobs) if notes for name in notes.paths]
         found, skipped = self._scanner.changes(self._stamps, [*self._unsure, *written]), self._scanner.skipped
@@ -499,7 +502,7 @@ async def close_checkpoint(run: Run) -> None:
     where: dict[str, Any] = {"step": opened.step, "call_key": opened.call_key, "cause": opened.cause}
     event = FilesChanged(changes=tuple(changes), git=tuple(git), guessed=guessed, **where)
     if any(change.by_git for change in changes):
-        confirmed = await asyncio.to_thread(provenance_of(run, event).confirmed, changes)
+        confirmed = await asyncio.to_thread(lambda: provenance_of(run, event).confirmed(changes))
         event = event.model_copy(update={"changes": tuple(confirmed)})
     await _record_changes(top, event)
     if lost := [change.path for change in changes if change.is_lost]:
@@ -525,8 +528,9 @@ async def record_jobs(run: Run, call: Call | None = None) -> bool:
 
 async def _record_changes(top: Run, event: FilesChanged) -> None:
     """The store forgets what it found as soon as it goes on, so the journal must have that first."""
-    for prepare in top.before_changes if event.changes else ():
-        await asyncio.to_thread(prepare, event)
+    if event.changes:
+        for prepare in top.before_changes:
+            await asyncio.to_thread(prepare, event)
     top.record(event)
     await top.saved()
 

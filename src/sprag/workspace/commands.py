@@ -6,6 +6,7 @@ import re
 import shlex
 import socket
 import tempfile
+import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, suppress
@@ -18,6 +19,7 @@ from sprag.core.protocols import Output
 from sprag.core.run import Run
 from sprag.errors import ToolError, UsageError
 from sprag.shell.line import parse
+from sprag.util.awaiting import entered_in_a_thread
 from sprag.util.paths import glob_for, inside, locked, private_folder, workspace_state
 from sprag.util.programs import trusted_program
 from sprag.workspace import Sandbox
@@ -124,9 +126,11 @@ class Shell:
         self._store, self._boundary = store, store.boundary
         self._scratch, self._displaced = scratch, displaced
         self._held = ExitStack()
+        self._turn = threading.Lock()
 
     def close(self) -> None:
-        self._held.close()
+        with self._turn:
+            self._held.close()
 
     def prepare(self) -> None:
         """Choose the sandbox and set it up ahead of the first command, which reports any failure."""
@@ -204,16 +208,14 @@ class Shell:
     async def run(self, call: Invocation) -> Output:
         if "\0" in call.command:
             raise ToolError("The command holds a NUL character, which no shell can take.")
-        variables = _users_environment() if OUTSIDE in call.permits else dict(self._environment)
-        if OUTSIDE in call.permits:
-            self._boundary.masked_too = [*self.home.withheld, *(Path.home() / name for name in _LOGINS.split())]
-        tier = Tier() if OUTSIDE in call.permits else self.tier
+        tier, policy, variables = await asyncio.to_thread(self._setting_for, call)
         authorship = None if call.read_only else self._store.by_jobs if call.is_a_job else self._store.authorship
-        policy, line = self._policy(call, tier), parse(call.command)
         if tier.tracks_writes:
             call.observer = Tracker(policy, tier, authorship)
         else:
-            call.observer = Untracked(policy, tier, authorship, self._scratch, self._displaced, line, call.is_a_job)
+            call.observer = Untracked(
+                policy, tier, authorship, self._scratch, self._displaced, parse(call.command), call.is_a_job
+            )
         async with AsyncExitStack() as held:
             if policy.namespaces and not policy.network:
                 assert self.namespaces
@@ -225,6 +227,16 @@ class Shell:
                 variables = _users_proxies() | variables
             output = await self._start(call, tier, policy, variables)
         return self._explained(output, call, tier, policy)
+
+    def _setting_for(self, call: Invocation) -> tuple[Tier, Policy, dict[str, str]]:
+        """The tier, the policy and the environment. Commands that run side by side take turns here."""
+        with self._turn:
+            if OUTSIDE not in call.permits:
+                variables = dict(self._environment)  # This sets up the home folder, which the policy shows.
+                return self.tier, self._policy(call, self.tier), variables
+            self._boundary.masked_too = [*self.home.withheld, *(Path.home() / name for name in _LOGINS.split())]
+            self._boundary.secret_values()
+            return Tier(), self._policy(call, Tier()), _users_environment()
 
     async def _start(self, call: Invocation, tier: Tier, policy: Policy, variables: Mapping[str, str]) -> Output:
         assert call.observer
@@ -249,7 +261,7 @@ class Shell:
                     sandbox.start(argv, policy, env, theirs.fileno(), streams | {source: source})
                     call.pid = sandbox.pid
                 else:
-                    launch = held.enter_context(tier.wrap(argv, policy))
+                    launch = await held.enter_async_context(entered_in_a_thread(tier.wrap(argv, policy)))
                     process = await asyncio.create_subprocess_exec(
                         *launch.supervised(theirs.fileno(), if_orphaned),
                         cwd=policy.folder,

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
-from sprag.core.effects import Change, GitChange, merged
+from sprag.core.effects import Change, Effect, GitChange, merged
 from sprag.core.protocols import Workspace
 from sprag.errors import SpragError
 from sprag.util.git import Repository
@@ -71,17 +71,14 @@ class NewCommits:
         return found
 
     @property
-    def messages(self) -> list[str]:
-        """Those that the agent wrote, which a merge or a rebase does not."""
-        return [] if self.change.by_git else [self.repository.message_of(commit) for commit in self.change.made]
-
-    @property
     def net_changes(self) -> list[Change]:
         return merged(change for changes in self.changes.values() for change in changes)
 
-    @property
-    def paths(self) -> list[str]:
-        return sorted({change.path for changes in self.changes.values() for change in changes})
+    def as_part_of(self, effect: Effect) -> Effect:
+        """A call's effect as a check of these commits sees it. A merge or a rebase has no messages of the agent's."""
+        paths = sorted({change.path for changes in self.changes.values() for change in changes})
+        messages = [] if self.change.by_git else [self.repository.message_of(commit) for commit in self.change.made]
+        return replace(effect, paths=paths, result=None, commits=self.as_a_whole, messages=messages)
 
     def taking_back(self, own: Sequence[GitChange], paths: Collection[str] | None = None) -> list[GitChange]:
         """What drops the commits, or those from the first that changes one of the paths, and their `own` tags."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from sprag.core.effects import Change, Entry, FileEffect
+from sprag.core.effects import Change, Entry, FileEffect, to_files
 from sprag.util.text import as_text
 from sprag.workspace.boundary import is_secret
 from sprag.workspace.objects import quoted
@@ -65,7 +65,7 @@ def texts_of(changes: Sequence[Change], blobs: Blobs) -> Iterator[FileEffect]:
             return None
         return f"\0{entry.blob}" if b"\0" in data[:8000] else as_text(data)
 
-    for change, before, after in with_contents([change for change in changes if not change.of_a_folder], blobs):
+    for change, before, after in with_contents(to_files(changes), blobs):
         yield FileEffect(change.path, text(change.before, before), text(change.after, after))
 
 

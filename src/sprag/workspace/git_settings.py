@@ -108,9 +108,8 @@ def _signature(repository: Repository, settings: Mapping[str, str], content: byt
     kind, key = settings.get("gpg.format", "openpgp"), settings.get("user.signingkey", "")
     usual = {"ssh": "ssh-keygen", "x509": "gpgsm"}.get(kind) or settings.get("gpg.program", "gpg")
     name = os.path.expanduser(settings.get(f"gpg.{kind}.program", usual))
-    if (program := trusted_program(name, repository.root)) is None or inside(
-        Path(program).resolve(), [repository.root]
-    ):
+    program = trusted_program(name, repository.root)
+    if program is None or inside(Path(program).resolve(), [repository.root]):
         raise OSError(f"{name} was not found outside the project.")
     with tempfile.TemporaryDirectory() as folder:
         (source := Path(folder, "object")).write_bytes(content)

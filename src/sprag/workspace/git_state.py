@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 from sprag.core.effects import GitChange
 from sprag.shell.line import Command
@@ -35,9 +36,8 @@ def read_refs(repository: Repository) -> State:
 def read_index(repository: Repository) -> State:
     """Each entry as "TAG MODE BLOB STAGE", or in a conflict several, with ";" between. The tag S is for sparse."""
     entries: State = {}
-    for facts, _, path in (
-        row.partition("\t") for row in repository.ask("ls-files", "--stage", "-t", "-z").split("\0") if row
-    ):
+    for row in repository.names("ls-files", "--stage", "-t", "-z"):
+        facts, _, path = row.partition("\t")
         name = INDEX + valid(path)
         entries[name] = f"{entries[name]};{facts}" if name in entries else facts
     return entries
@@ -87,11 +87,14 @@ class GitWrites:
             self._known = set(self._repository.ask(*_TIPS, "--reflog").split())
         return self._known
 
-    def begin_all(self, lines: Sequence[Command]) -> None:
+    @classmethod
+    def from_now(cls, root: Path, lines: Sequence[Command]) -> Self:
         """For a command whose writes aren't tracked. `end` must then be told which refs it wrote."""
-        if self._repository.folders:
-            self._index = read_index(self._repository)
-            self.begin_refs(UNDER_WAY, lines)
+        writes = cls(root)
+        if writes._repository.folders:
+            writes._index = read_index(writes._repository)
+            writes.begin_refs(UNDER_WAY, lines)
+        return writes
 
     def end(self, names: Iterable[str] = (), *, any_name: bool = False) -> list[GitChange]:
         self._names.update(names)

@@ -79,7 +79,10 @@ class Home:
             if all(path.place != place and path.real != self.path / place for path in paths):
                 self._add_private(place)
         for path in sorted(paths, key=lambda path: len(path.real.parts)):
-            self._add_folder(path) if path.real.is_dir() else self._add_file(path)
+            if path.real.is_dir():
+                self._add_folder(path)
+            else:
+                self._add_file(path)
         if is_in_place:
             for place in _INSTALLED_FOR_THE_USER:
                 private_folder(self.folder / place).chmod(0o500)
@@ -152,7 +155,10 @@ class Home:
             return None
         for secret, text in withheld.items():
             stand_in = private_folder(self._scratch / "stand-ins") / short_hash(secret)
-            stand_in.mkdir() if text is None else stand_in.write_bytes(os.fsencode(text))
+            if text is None:
+                stand_in.mkdir()
+            else:
+                stand_in.write_bytes(os.fsencode(text))
             with suppress(FileNotFoundError):  # A command has deleted it from its own view.
                 self._namespaces.bind(stand_in, target / secret.relative_to(path.real))
         self._views |= {} if is_in_home else {path.real: target}
@@ -223,8 +229,9 @@ class Home:
                 with suppress(FileExistsError):
                     os.mkdir(name, dir_fd=folder)
                 held.callback(os.close, folder := os.open(name, _FOLDER, dir_fd=folder))
-                for entry in os.listdir(real) if is_new else []:
-                    os.symlink(real / entry, entry, dir_fd=folder)
+                if is_new:
+                    for entry in os.listdir(real):
+                        os.symlink(real / entry, entry, dir_fd=folder)
             yield folder
 
 

@@ -7,6 +7,7 @@ import os
 import socket
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -82,8 +83,8 @@ async def start_job(run: Run, call: Invocation) -> Job:
     return job
 
 
-async def stop_jobs(run: Run) -> None:
-    await asyncio.gather(*(job.stop() for job in running_jobs(run)))
+async def stop_jobs(jobs: Iterable[Job]) -> None:
+    await asyncio.gather(*(job.stop() for job in jobs))
 
 
 async def _carry_out(shell: Shell, store: CheckpointStore, job: Job) -> Output:

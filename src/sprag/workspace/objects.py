@@ -71,7 +71,7 @@ class Objects:
         """The files and links of a tree or commit, with the modes that git keeps."""
         if not self.has(tree):
             raise missing(tree)
-        rows = [row.partition("\t") for row in self.git.ask("ls-tree", "-r", "-z", tree).split("\0")]
+        rows = [row.partition("\t") for row in self.git.names("ls-tree", "-r", "-z", tree)]
         return {name: Entry(int(facts[:6], 8), facts.split()[2]) for facts, _, name in rows if " blob " in facts}
 
     @contextmanager

@@ -135,8 +135,9 @@ class Provenance:
         log += [*RAW, "--no-show-signature", "--ignore-missing", "--branches", "--remotes", "--tags", "HEAD"]
         listed = self._repository.ask(*log, *self._tips, "--stdin", stdin=f"--\n{paths}") if paths else ""
         for commit, diff in re.findall(r"\0\0(\w+)\0\n((?::[^\0]+\0[^\0]+\0)+)", listed):
-            for change in changes_in(diff, self._prefix) if commit not in self._made else ():
-                found[change.name] += [change.after] if change.after else []
+            for change in changes_in(diff, self._prefix):
+                if change.after and commit not in self._made:
+                    found[change.name].append(change.after)
         return found
 
     def _in_repository(self, name: str) -> str:

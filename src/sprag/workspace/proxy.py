@@ -316,6 +316,9 @@ async def _pump(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> Non
         while chunk := await source.read(_CHUNK):
             sink.write(chunk)
             await sink.drain()
-        sink.write_eof() if sink.can_write_eof() else sink.close()
+        if sink.can_write_eof():
+            sink.write_eof()
+        else:
+            sink.close()
     except OSError:
         sink.close()

@@ -1,5 +1,6 @@
 """Finding what the user has written for their agents: instruction files, rules, skills and subagents."""
 
+import asyncio
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -7,13 +8,25 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 from sprag.core.protocols import Workspace
+from sprag.core.run import Run
 from sprag.errors import ToolError, UsageError
 from sprag.util.front_matter import Document
-from sprag.util.paths import child, claude_folder, codex_folder, from_root, inside, read_document, with_each_choice
+from sprag.util.paths import (
+    child,
+    claude_folder,
+    codex_folder,
+    from_root,
+    inside,
+    place_for,
+    read_document,
+    with_each_choice,
+)
 from sprag.workspace.boundary import holds_secrets
 
+T = TypeVar("T")
 Skipped = Callable[[str], None]
 _IN_A_FOLDER = ("agents.md", "agents.override.md", "claude.md", ".claude", "claude.local.md")
 _CODE = re.compile(r"^ *(```|~~~).*?^ *\1|`[^`\n]*`", re.DOTALL | re.MULTILINE)
@@ -48,6 +61,10 @@ class SetupFiles:
         codex = codex_folder()
         found = [child(claude_folder(), "CLAUDE.md"), child(codex, "AGENTS.override.md") or child(codex, "AGENTS.md")]
         return [path for path in found if path and os.path.isfile(path)]
+
+    def down_to_the_workspace(self) -> list[Path]:
+        """The instruction files of each folder from the project's root."""
+        return [path for it in from_root(self.workspace.project, self.workspace.root) for path in self.in_folder(it)]
 
     def in_folder(self, folder: Path) -> list[Path]:
         """A folder's instruction files."""
@@ -92,7 +109,7 @@ class SetupFiles:
             paths = [(path.stem, path) for path in _markdown_in(folder, "commands")]
             paths += [
                 (it.name, path)
-                for it in sorted((child(folder, "skills") or folder / "skills").glob("*/"))
+                for it in sorted(place_for(folder, "skills").glob("*/"))
                 if (path := child(it, "SKILL.md"))
             ]
             for name, path in paths:
@@ -150,6 +167,16 @@ class SetupFiles:
         return True
 
 
+async def look_up(run: Run, look: Callable[[SetupFiles], T]) -> T:
+    """Look through a run's set-up files in a thread, and tell the user of those that were left out."""
+    skipped: list[str] = []
+    try:
+        return await asyncio.to_thread(look, SetupFiles(run.files, skipped.append))
+    finally:
+        for text in skipped:
+            run.top.notify(text)
+
+
 def imported_by(path: Path, text: str) -> dict[str, Path | None]:
     return mentions(_CODE.sub("", text), path.parent, path.resolve().parent)
 
@@ -180,10 +207,12 @@ def plugins(project: Path) -> Iterator[tuple[str, Path]]:
         claude_folder() / "settings.json",
         *(project / ".claude" / it for it in ("settings.json", "settings.local.json")),
     ]
+    if not listing.is_file():
+        return
     with suppress(UsageError, AttributeError, KeyError, TypeError, ValueError):
-        for path in (path for path in files if listing.is_file() and path.is_file()):
+        for path in filter(Path.is_file, files):
             enabled.update(read_document(path).get("enabledPlugins", {}))
-        for name, installs in read_document(listing)["plugins"].items() if enabled else ():
+        for name, installs in read_document(listing)["plugins"].items():
             if enabled.get(name):
                 install = installs[-1] if isinstance(installs, list) else installs
                 yield f"{name.partition('@')[0]}:", Path(install["installPath"])
@@ -191,5 +220,5 @@ def plugins(project: Path) -> Iterator[tuple[str, Path]]:
 
 def _markdown_in(top: Path, name: str) -> list[Path]:
     """Shared rules are often a link to a folder."""
-    walked = islice(os.walk(child(top, name) or top / name, followlinks=True), 200)
+    walked = islice(os.walk(place_for(top, name), followlinks=True), 200)
     return sorted(Path(above, name) for above, _, names in walked for name in names if name.lower().endswith(".md"))

@@ -149,7 +149,9 @@ def withheld_in(folder: Path, depth: int = 2) -> Iterator[tuple[Path, str | None
         entries = list(islice(os.scandir(folder), 200 if depth == 2 else _SMALL_FOLDER + 1))
     except OSError:
         return
-    for entry in entries if depth == 2 or len(entries) <= _SMALL_FOLDER else []:
+    if depth < 2 and len(entries) > _SMALL_FOLDER:
+        return
+    for entry in entries:
         path = Path(entry.path)
         if entry.is_dir():
             if _PRIVATE_NAME.fullmatch(entry.name) and (depth == 2 or "log" not in entry.name):

@@ -42,6 +42,10 @@ class Blobs(Protocol):
         """Each entry's bytes, read as they are asked for; none for a folder, or for what is absent or wasn't copied."""
 
 
+def stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_mode, status.st_size, status.st_ctime_ns, status.st_ino
+
+
 def blob_id(data: bytes) -> str:
     return hashlib.sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()
 
@@ -234,8 +238,7 @@ class Scanner:
         for name in names:
             path = self._root / name
             if os.path.isfile(path) and path.resolve() == path and ".git" not in path.parts[len(self._root.parts) :]:
-                status = path.stat()
-                stamps[name] = (status.st_mode, status.st_size, status.st_ctime_ns, status.st_ino)
+                stamps[name] = stamp_of(path.stat())
 
     def _list(self, prefix: str, stamps: dict[str, Stamp], pending: list[str]) -> None:
         folder = f"{self._root}/{prefix}".rstrip("/")
@@ -270,7 +273,7 @@ class Scanner:
                 stamps[path] = (stat.S_IFDIR, 0, 0, 0)
                 self.skipped.add(path)
         elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
-            stamps[path] = (mode, status.st_size, status.st_ctime_ns, status.st_ino)
+            stamps[path] = stamp_of(status)
             if status.st_nlink > 1:
                 self._unheard.add(path)
         elif stat.S_ISDIR(mode) and name not in CACHES:

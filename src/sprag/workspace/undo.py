@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sprag.core.effects import Change, GitChange, interleaved, merged
+from sprag.core.effects import Change, GitChange, interleaved, merged, to_files
 from sprag.core.events import Event, FilesChanged, Undone
 from sprag.core.history import Summary
 from sprag.core.messages import Call
@@ -112,7 +112,7 @@ async def undo(run: Run, *, to_step: int = 0, keep: Sequence[str] = (), review: 
         raise SpragError(f"{error} Add --keep PATH for each one, to leave it as it is and undo the rest.") from None
     if outcome.restored or outcome.git:
         told = UNDONE.format(since=f" after step {to_step}" if to_step else "", paths=some(outcome.restored) or "none")
-        run.tell(told + _in_git(outcome), source="undo")
+        run.tell(told + _git_in_words(outcome), source="undo")
     return outcome
 
 
@@ -126,7 +126,7 @@ async def take_back(run: Run, event: Undone, review: Review | None) -> Outcome:
     view = run.view(RunChanges)
     items = [item for item in view.standing if _is_undone(item, event)]
     made = [(step, change) for step, change in items if isinstance(change, Change)]
-    git = for_undo(repository_of(run), [change for _, change in items if isinstance(change, GitChange)])
+    git = await _git_changes_for(run, items)
 
     net = merged(change for _, change in made)
     lost = {change.name for change in net if change.is_lost}
@@ -157,7 +157,7 @@ async def redo(run: Run) -> Outcome:
     """Take back the last undo."""
     if not (undone := run.view(RunChanges).undone):
         raise UsageError(f"Nothing of the run {run.id} has been undone.")
-    git = for_undo(repository_of(run), [it for _, it in undone[-1] if isinstance(it, GitChange)], redo=True)
+    git = await _git_changes_for(run, undone[-1], redo=True)
     # A large file was first copied when the undo replaced it.
     befores = [(it.name, it.before) for event in run.events(FilesChanged) for it in event.changes if it.before]
     copied = {(name, entry): entry for name, entry in befores if entry.copy}
@@ -167,11 +167,18 @@ async def redo(run: Run) -> Outcome:
     possible = [change for change in net if change.name not in left]
     outcome = await _carry_out(run, possible, git, [], Undone(redo=True))
     if outcome.restored or outcome.git:
-        run.tell(REDONE.format(paths=some(outcome.restored) or "none") + _in_git(outcome), source="undo")
+        run.tell(REDONE.format(paths=some(outcome.restored) or "none") + _git_in_words(outcome), source="undo")
     return replace(outcome, left=list(left.values()))
 
 
-def _in_git(outcome: Outcome) -> str:
+async def _git_changes_for(
+    run: Run, items: Sequence[tuple[int, Change | GitChange]], *, redo: bool = False
+) -> list[GitChange]:
+    made = [change for _, change in items if isinstance(change, GitChange)]
+    return await asyncio.to_thread(lambda: for_undo(repository_of(run), made, redo=redo))
+
+
+def _git_in_words(outcome: Outcome) -> str:
     return f" In git: {'; '.join(outcome.git)}." if outcome.git else ""
 
 
@@ -184,7 +191,7 @@ async def _carry_out(
         raise ChangedMeanwhile(shared)
     await apply_recorded(run, None, changes, git, "undo")
     run.record(event, durable=True)
-    files = [change.path for change in changes if not change.of_a_folder]
+    files = [change.path for change in to_files(changes)]
     return Outcome(files or [change.path for change in changes], [], list(filter(None, map(described, git))))
 
 

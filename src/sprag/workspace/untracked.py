@@ -14,6 +14,7 @@ from pathlib import Path
 
 from sprag.core.effects import GitChange
 from sprag.shell.line import ShellLine
+from sprag.util.awaiting import to_its_end
 from sprag.util.paths import private_folder
 from sprag.util.programs import script
 from sprag.util.text import as_text, some
@@ -49,23 +50,25 @@ class Untracked:
         manifest = private_folder(self.scratch / "protected") / f"{name}.json"
         # While a job runs, the user may well edit these files. The sandbox itself keeps those that exist.
         watched = [path for path in self.tier.cannot_protect(self.policy) if not (self.is_a_job and path.exists())]
-        protect.remember(manifest, watched, list(self.policy.writable), self.displaced)
+        await asyncio.to_thread(protect.remember, manifest, watched, list(self.policy.writable), self.displaced)
         git, trace = None, self.policy.temporary / f".git-refs-{name}"
         if self.authorship:
             commands = [command for command in self.line.commands if command.program == "git"]
             self.authorship.lose_track(git_ran=any(command.brings_files for command in commands))
-            git = GitWrites(self.authorship.repository_root)
-            await asyncio.to_thread(git.begin_all, commands)
+            git = await asyncio.to_thread(GitWrites.from_now, self.authorship.repository_root, commands)
             trace.unlink(missing_ok=True)
         try:
             yield -1, [*_PUT_BACK, str(manifest)], {"GIT_TRACE_REFS": str(trace)} if git else {}
         finally:
-            self._undone = protect.put_back(manifest)
-            # With no trace, the command ran no git, and what changed in the repository is someone else's doing.
-            if git and self.authorship and trace.is_file():
-                traced = as_text(trace.read_bytes())
-                changes = git.end(_written_refs(traced))
-                self.authorship.note_git([own for change in changes for own in _own_parts(change, traced)])
+            await to_its_end(lambda: self._settle(manifest, git, trace))
+
+    def _settle(self, manifest: Path, git: GitWrites | None, trace: Path) -> None:
+        self._undone = protect.put_back(manifest)
+        # With no trace, the command ran no git, and what changed in the repository is someone else's doing.
+        if git and self.authorship and trace.is_file():
+            traced = as_text(trace.read_bytes())
+            changes = git.end(_written_refs(traced))
+            self.authorship.note_git([own for change in changes for own in _own_parts(change, traced)])
 
     def notes(self, root: Path) -> list[str]:
         names = [os.path.relpath(path, root) for path in self._undone]

@@ -18,6 +18,7 @@ from sprag.core.messages import Call, Message, Note, Reply, Results
 from sprag.core.protocols import Output
 from sprag.core.run import Run, View
 from sprag.shell.files import scripts
+from sprag.util.paths import replace_file
 from sprag.util.text import clip, short_hash
 
 REJECTED = "(A message was here, and a hook rejected it.)"
@@ -76,7 +77,7 @@ class ClaudeHooks(Check):
         hooks = tuple(hook for hook in self.settings.hooks if hook.name not in names)
         return None if self.kind in names else replace(self, settings=replace(self.settings, hooks=hooks))
 
-    def prepare(self, run: Run) -> None:
+    async def prepare(self, run: Run) -> None:
         if self.settings.unsupported and not run.parent:
             run.notify(f"Of Claude Code's hooks: {'; '.join(self.settings.unsupported)}.")
         for hook in self.settings.hooks:
@@ -250,13 +251,13 @@ def _common(run: Run, event: str) -> dict[str, Any]:
 
 def _transcript(run: Run) -> Path:
     """Write the conversation in Claude Code's format, where the sandbox can read it."""
-    path = run.files.outputs / f"transcript-{short_hash(run.id)}.jsonl"
-    with path.with_suffix(".new").open("w") as draft:
-        for index, message in enumerate(run.history.messages):
-            role = "assistant" if isinstance(message, Reply) else "user"
-            line = {"type": role, "uuid": f"{run.id}-{index}", "sessionId": run.top.id}
-            print(json.dumps({**line, "message": {"role": role, "content": _content(run, message)}}), file=draft)
-    return path.with_suffix(".new").replace(path)
+    path, rows = run.files.outputs / f"transcript-{short_hash(run.id)}.jsonl", []
+    for index, message in enumerate(run.history.messages):
+        role = "assistant" if isinstance(message, Reply) else "user"
+        row = {"type": role, "uuid": f"{run.id}-{index}", "sessionId": run.top.id}
+        rows.append(json.dumps({**row, "message": {"role": role, "content": _content(run, message)}}) + "\n")
+    replace_file(path, "".join(rows).encode())
+    return path
 
 
 def _content(run: Run, message: Message) -> str | list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Obeying `permissions.deny` and `permissions.ask` of Claude Code's settings, in the file tools and the shell alike."""
 
+import asyncio
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -33,14 +34,14 @@ class ClaudePermissions(Check):
     def points(self) -> Collection[Point]:
         return ["before_tool"]
 
-    def prepare(self, run: Run) -> None:
+    async def prepare(self, run: Run) -> None:
         for rule in self.rules:
             if run.workspace and rule.tool == "WebFetch" and rule.pattern.startswith("domain:") and not rule.asks:
                 with suppress(ValueError):
                     host = split_host(rule.pattern.removeprefix("domain:").lstrip("*."))[0]
                     shell_of(run).barred_hosts.update([host, f"*.{host}"])
             for path_rule in _path_rules(run, rule):
-                run.files.restrict(path_rule)
+                await asyncio.to_thread(run.files.restrict, path_rule)
 
     async def judge(self, run: Run, point: Point, effect: Effect) -> list[Verdict]:
         return [
@@ -70,7 +71,7 @@ def _applies(run: Run, rule: Permission, effect: Effect) -> bool:
         return effect.network if not host else host in effect.command.lower() and is_open
     if rule.pattern:
         return False
-    names = {tool, *(_WRITING if tool == "Write" and rule.tool == "Edit" else ()), *(["Task"] * (tool == "Agent"))}
+    names = [tool, "Task"] if tool == "Agent" else _WRITING if (tool, rule.tool) == ("Write", "Edit") else [tool]
     glob = re.escape(rule.tool).replace(r"\*", ".*") + ("(__.*)?" if rule.tool.startswith("mcp__") else "")
     return any(re.fullmatch(glob, name) for name in names)
 
@@ -82,11 +83,12 @@ def _paths(run: Run, effect: Effect, rule: PathRule) -> Iterator[str]:
     names = [name for name, _, _ in written_files(effect.command)]
     if isinstance(path := effect.input.get("path"), str) and (reads or effect.edit):
         names.append(path)
-    for command in parse(effect.command).commands if reads else ():
+    reading = [command for command in parse(effect.command).commands if reads and command.program != "echo"]
+    for command in reading:
         # Git names a file in a commit as COMMIT:PATH.
         words = [word.rpartition(":")[2] if command.program == "git" else word for word in command.operands]
         named = [os.path.join(folder, word) for word in words if word for folder in command.folders]
-        names += [name for name in named if counts(run.files.root / name) and command.program != "echo"]
+        names += [name for name in named if counts(run.files.root / name)]
     for name in (os.path.expanduser(name) for name in names if "\0" not in name):
         yield from (os.path.normpath(run.files.root / name), os.path.realpath(run.files.root / name))
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
 import regex
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from sprag.shell.line import parse
-from sprag.util.documents import invalid
+from sprag.util.documents import errors_in
 from sprag.util.paths import child, claude_folder, matcher, read_document
 from sprag.util.text import is_secret_variable, mask_lookalikes, passwords_in
 
@@ -172,10 +172,8 @@ def _files(project: Path) -> Iterator[_File]:
 
 
 def _read(path: Path, shape: type[F]) -> F:
-    try:
+    with errors_in(path):
         return shape.model_validate(read_document(path))
-    except ValidationError as error:
-        raise invalid(path, error) from None
 
 
 def _all_files(folders: Sequence[Path]) -> list[tuple[_UsersFile, Path]]:

@@ -98,14 +98,8 @@ class ClaudeCode(OtherAgent):
         settings = {key: own[key] for key in _ACCESS if key in own} | {"disableAllHooks": True, "sandbox": sandbox}
         return [
             *("claude", "--print", "--output-format", "stream-json", "--verbose", "--no-session-persistence"),
-            *(
-                "--permission-mode",
-                "acceptEdits",
-                "--tools",
-                "Bash,Read,Write,Edit,Glob,Grep",
-                "--allowedTools",
-                "Bash",
-            ),
+            *("--permission-mode", "acceptEdits"),
+            *("--tools", "Bash,Read,Write,Edit,Glob,Grep", "--allowedTools", "Bash"),
             *("--strict-mcp-config", "--setting-sources", "project", "--settings", json.dumps(settings)),
             *("--max-budget-usd", f"{dollars:.4f}"),
             *(("--max-turns", str(steps)) if steps else ()),

@@ -13,7 +13,8 @@ from sprag.errors import UsageError
 from sprag.util.programs import trusted_program
 from sprag.workspace import toolchains
 from sprag.workspace.boundary import Policy, Tier, TierName
-from sprag.workspace.sandbox.linux import Bubblewrap, Landlock, Namespaces
+from sprag.workspace.sandbox.landlock import Landlock
+from sprag.workspace.sandbox.linux import Bubblewrap, Namespaces
 from sprag.workspace.sandbox.seatbelt import Seatbelt
 from sprag.workspace.tracker import Tracker
 

@@ -1,4 +1,4 @@
-"""The Linux tiers. bubblewrap shows only what is allowed; Landlock with seccomp needs nothing installed."""
+"""The bubblewrap tier, which shows only what is allowed, and how both Linux tiers confine a command."""
 
 import asyncio
 import errno
@@ -29,9 +29,8 @@ _HOLDER = script(Path(__file__).with_name("holder.py"))
 _MOST_KEPT = 3
 _LISTENING = "0A"
 _CONFINE = script(Path(__file__).with_name("confine.py"))
-_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty", "/dev/ptmx", "/dev/pts")
-# The first versions that control truncation, and connections to Unix sockets.
-_OLDEST_ABI, _UNIX_SOCKET_ABI = 3, 9
+# The first version of Landlock that controls connections to Unix sockets.
+_UNIX_SOCKET_ABI = 9
 
 
 @cache
@@ -41,7 +40,7 @@ def abi() -> int:
     return landlockpy.abi_version() if landlockpy.supported() else 0
 
 
-def _confined(argv: Sequence[str], policy: Policy, ruleset: "Ruleset | None", *, internet: bool) -> Launch:
+def confined(argv: Sequence[str], policy: Policy, ruleset: "Ruleset | None", *, internet: bool) -> Launch:
     tracked: Tracked = "nothing" if policy.tracker < 0 else "reads too" if policy.unreadable else "writes"
     unix: UnixSockets = "any" if abi() >= _UNIX_SOCKET_ABI else "none" if policy.tracker < 0 else "tracked"
     rules = seccomp_filter(internet=internet, unix=unix, tracked=tracked).hex()
@@ -61,10 +60,10 @@ def _own_unix_sockets_only(policy: Policy) -> Iterator["Ruleset | None"]:
     with Ruleset(handled_fs=rights, handled_net=AccessNet.NONE, scoped=Scope.ABSTRACT_UNIX_SOCKET) as ruleset:
         # Any ruleset forbids moves between folders, except where it allows them.
         for folder in (*policy.writable, *(Path(f"{policy.root_of_views}{it}") for it in policy.views.values())):
-            _allow(ruleset, folder, AccessFS.REFER)
+            allow(ruleset, folder, AccessFS.REFER)
         # A job's sockets may be there. The rule would also cover whatever of the user's is mounted below it.
         if not any(inside(path, [Path("/tmp")]) for path in (*policy.writable, *policy.readable)):
-            _allow(ruleset, policy.temporary, rights)
+            allow(ruleset, policy.temporary, rights)
         yield ruleset
 
 
@@ -77,7 +76,7 @@ class Bubblewrap(Tier):
     @contextmanager
     def wrap(self, argv: Sequence[str], policy: Policy) -> Iterator[Launch]:
         with _own_unix_sockets_only(policy) as ruleset:
-            inner = _confined(argv, policy, ruleset, internet=True)
+            inner = confined(argv, policy, ruleset, internet=True)
             argv = [*self.command(policy), "--chdir", str(policy.folder), "--", *inner.argv]
             yield Launch(argv, inner.descriptors, policy.namespaces)
 
@@ -139,7 +138,7 @@ class KeptSandboxes:
         sandbox = next((sandbox for mounted, sandbox in self._idle if mounted == key and sandbox.is_alive), None)
         self._idle = [pair for pair in self._idle if pair[1] is not sandbox]
         if sandbox is None:
-            sandbox = KeptSandbox(self._bubblewrap.command(policy), policy.namespaces)
+            sandbox = KeptSandbox(await asyncio.to_thread(self._bubblewrap.command, policy), policy.namespaces)
         try:
             await sandbox.ready()
             yield sandbox
@@ -209,9 +208,9 @@ class KeptSandbox:
     ) -> None:
         """Start a command, with `descriptors` under the numbers of their keys. Its exit code comes on `line`."""
         with _own_unix_sockets_only(policy) as ruleset:
-            confined = _confined(argv, policy, ruleset, internet=True)
-            given = {**descriptors, **{number: number for number in confined.descriptors}}
-            request = (list(given), str(policy.folder), dict(env), list(confined.argv[len(_CONFINE) :]))
+            launch = confined(argv, policy, ruleset, internet=True)
+            given = {**descriptors, **{number: number for number in launch.descriptors}}
+            request = (list(given), str(policy.folder), dict(env), list(launch.argv[len(_CONFINE) :]))
             with _in_memory(marshal.dumps(request)) as file:
                 socket.send_fds(self._control, [b"c"], [line, file.fileno(), *given.values()])
 
@@ -232,49 +231,7 @@ def _in_memory(data: bytes) -> Iterator[IO[bytes]]:
         yield file
 
 
-class Landlock(Tier):
-    name = "landlock"
-    has_loopback = False
-    hides_in_the_workspace = False
-
-    @contextmanager
-    def wrap(self, argv: Sequence[str], policy: Policy) -> Iterator[Launch]:
-        from landlockpy import AccessFS, AccessNet, Ruleset, Scope
-
-        if abi() < _OLDEST_ABI:
-            raise OSError(f"this kernel has Landlock ABI {abi()}, and {_OLDEST_ABI} is needed")
-        use_device = AccessFS.READ_FILE | AccessFS.WRITE_FILE | AccessFS.TRUNCATE | AccessFS.IOCTL_DEV
-        everything = ~(AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK | AccessFS.RESOLVE_UNIX)
-        with Ruleset(handled_net=AccessNet.NONE, scoped=Scope.ABSTRACT_UNIX_SOCKET | Scope.SIGNAL) as ruleset:
-            for folder in (*policy.readable, Path("/proc")):
-                _allow_reading(ruleset, folder.resolve(), policy.hidden)
-            for folder in policy.writable:
-                _allow(ruleset, folder, everything)
-            for device in _DEVICES:
-                _allow(ruleset, Path(device), use_device)
-            # Semaphores live here, and multiprocessing needs them.
-            _allow(ruleset, Path("/dev/shm"), use_device | AccessFS.MAKE_REG | AccessFS.REMOVE_FILE)
-            yield _confined(argv, policy, ruleset, internet=policy.network)
-
-
-def _allow_reading(ruleset: "Ruleset", path: Path, hidden: Sequence[Path]) -> None:
-    """Allow reading. Landlock can't deny, so a folder with something hidden in it is allowed entry by entry."""
-    from landlockpy import AccessFS
-
-    if path in hidden:
-        return
-    if not any(inside(secret, [path]) for secret in hidden):
-        _allow(ruleset, path, AccessFS.READ_FILE | AccessFS.READ_DIR | AccessFS.EXECUTE)
-        return
-    _allow(ruleset, path, AccessFS.READ_DIR)
-    below = [secret for secret in hidden if secret.is_relative_to(path)]
-    with suppress(PermissionError):
-        for entry in os.scandir(path):
-            if not entry.is_symlink():
-                _allow_reading(ruleset, Path(entry.path), below)
-
-
-def _allow(ruleset: "Ruleset", path: Path, rights: "AccessFS") -> None:
+def allow(ruleset: "Ruleset", path: Path, rights: "AccessFS") -> None:
     from landlockpy import AccessFS
 
     on_files = AccessFS.READ_FILE | AccessFS.WRITE_FILE | AccessFS.EXECUTE | AccessFS.TRUNCATE | AccessFS.IOCTL_DEV
