@@ -135,3 +135,14 @@ def test_the_scripted_model_is_strict():
         Agent(model).run_sync("Go.")
     with pytest.raises(RunFailed, match="no reply for request 1"):
         Agent(ScriptedModel()).run_sync("Go.")
+
+
+@pytest.mark.parametrize("input", [{"note\ud800": 1}, {"note": ["\udc80"]}, {"note": 'sk-"quoted"-\\-0123456789-é'}])
+def test_a_run_holds_just_what_its_journal_does_however_an_event_had_to_be_scrubbed(input, monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", 'sk-"quoted"-\\-0123456789-é')
+    heard, agent = [], Agent(ScriptedModel(call("absent", **input), "Done."))
+    result = agent.run_sync("Go.", on_event=heard.append)
+    [live], [stored] = (
+        [it for it in events if it.type == "replied"][:1] for events in (heard, agent.journal.read(result.id))
+    )
+    assert live.reply.calls == stored.reply.calls and live.reply.calls[0].input != input

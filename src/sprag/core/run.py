@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -157,10 +158,9 @@ class Run(Injected, Generic[Context]):
         if isinstance(event, RunStarted | RunResumed) and event.attached:
             attached = tuple(replace(part, text=self.mask(part.text)) for part in event.attached)
             event = event.model_copy(update={"attached": attached})
-        data = event.model_dump()
-        if (scrubbed := map_strings(data, self.secrets.scrub)) != data:
-            event = event.model_validate(scrubbed)
-        event = event.model_copy(update={"run": self.id, "seq": self.seq + 1, "time": datetime.now(UTC)})
+        event = self._scrubbed(event).model_copy(
+            update={"run": self.id, "seq": self.seq + 1, "time": datetime.now(UTC)}
+        )
         summary = self.summary.after(event)
         self.saving = self.journal.append(event, self._owner, summary, durable=durable)
         self._fold(event, summary)
@@ -196,6 +196,13 @@ class Run(Injected, Generic[Context]):
     def mask(self, text: str) -> str:
         """Clean text that comes from outside, and hide the secrets in it."""
         return self.secrets.mask(text, self.workspace.secrets() if self.workspace else ())
+
+    def _scrubbed(self, event: Event) -> Event:
+        with suppress(ValueError):  # Text that is not valid Unicode has no JSON.
+            if self.secrets.is_clean(event.model_dump_json()):
+                return event
+        data = event.model_dump()
+        return event if (scrubbed := map_strings(data, self.secrets.scrub)) == data else event.model_validate(scrubbed)
 
     def _has_any(self, kinds: Sequence[type[Event]]) -> bool:
         return any(kind is Event or kind.type_name() in self._types for kind in kinds)

@@ -13,7 +13,7 @@ from sprag.util.paths import CACHES, HARNESS_FILES, child, from_root, private_fo
 from sprag.util.programs import trusted_program
 from sprag.util.text import short_hash, some
 from sprag.workspace import Sandbox, open_workspace
-from sprag.workspace.dependencies import installed_in, lend_dependencies
+from sprag.workspace.dependencies import generated_in, installed_in, lend_dependencies
 
 # It runs in the sandbox, since the model could have named a script of its own as a filter in .gitattributes.
 _COMMIT = """message=$1 branch=refs/heads/$2; shift 2
@@ -95,6 +95,7 @@ class Branch:
         if status == "waiting":
             return f"The run's worktree for the branch {self.name} is {self.checkout}."
         names = [str(path.relative_to(self.project.root)) for path in self._uncommitted()]
+        names += generated_in(self.project.root)
         lent = [name for name in names if _same(self.project.root / name, self.checkout / name)]
         subject = " ".join(task.split())[:70] if status == "completed" else f"Unfinished: {' '.join(task.split())[:58]}"
         with open_workspace(self.checkout, self.checkout, sandbox, f"{self.run_id}~branch") as workspace:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -235,6 +236,10 @@ class Secrets:
     def add(self, keys: Iterable[str]) -> None:
         self._all |= {key for key in keys if _can_hide_anywhere(key)}
         self._keys = {key for key in self._all if len(key) >= _SHORTEST_KEY}
+
+    def is_clean(self, as_json: str) -> bool:
+        """Whether `scrub` would change nothing in some JSON, where U+FFFD may stand for what was not valid Unicode."""
+        return not any(json.dumps(it, ensure_ascii=False)[1:-1] in as_json for it in (*self._keys, "\ufffd"))
 
     def scrub(self, text: str) -> str:
         """Hide long keys in text that is to be recorded. A short password may be a word of the task."""

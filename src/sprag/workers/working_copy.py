@@ -53,7 +53,8 @@ async def working_copy(run: Run, agent: Agent) -> AsyncIterator[Agent]:
         marker.write_text(token := secrets.token_hex(8))
         before = run.summary.workspace
         run.record(WorkspaceBuilt(workspace=str(workspace), token=token))
-        _tell(run, before, workspace, lost, [name for name in shipped.left_out if Path(name).name not in INSTALLED])
+        absent = [name for name in shipped.left_out if not os.path.lexists(copy.root / name)]
+        _tell(run, before, workspace, lost, [name for name in absent if Path(name).name not in INSTALLED])
     run.before_changes.append(lambda event: _store_contents(run, workspace, event))
 
     def resolved(names: Sequence[str | Path]) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Lending a project's `.venv` and `node_modules` to a copy of it, so that they run the copy's code.
+"""Lending a project's `.venv`, `node_modules` and generated code to a copy of it, so that they run the copy's code.
 
 The copy gets folders of its own, filled with links. Only what names the original, such as an editable install or a
 script's first line, is rewritten. So a package can be added in the copy, and the original stays as it is.
@@ -10,22 +10,29 @@ import shutil
 from pathlib import Path
 
 from sprag.util.git import Repository
-from sprag.util.paths import INSTALLED
+from sprag.util.paths import INSTALLED, is_dependency
+from sprag.workspace.boundary import holds_secrets
 
 # The folders that are made anew. Anything else is one link.
 _OPENED = re.compile(r"bin|lib(64)?(/[^/]+(/site-packages)?)?|\.bin|@[^/]+")
 _MAY_NAME_THE_PROJECT = re.compile(r"pyvenv\.cfg|(bin|\.bin)/[^/]+|.*/(.*\.(pth|egg-link)|_+editable[^/]*\.py)")
 # A bundler's or a compiler's cache belongs to the code that it was made from.
 _CACHES = {".cache", ".vite", ".vite-temp", ".tmp", ".vitest"}
+_COMPILED = {".so", ".dylib", ".node", ".mo"}
+_CODE = {".py", ".pyi", ".js", ".mjs", ".ts", ".tsx", ".go", ".rs", ".c", ".h", ".java"}
+_HANDS_OFF = re.compile(rb"(?i)(do not|don't|should not be) (edit|change|modif)")
 _LARGEST_SCRIPT = 100_000
 
 
 def lend_dependencies(original: Path, copy: Path) -> list[Path]:
-    """Give the copy each folder of installed packages that it lacks. Return the original's, which it must read."""
+    """Give the copy the installed packages and generated files that it lacks. Return the folders that it must read."""
+    for name in generated_in(original):
+        if _has_a_place(copy / name) and not os.path.lexists(copy / name):
+            shutil.copy(original / name, copy / name)
     lent = []
     for name in installed_in(original):
         folder, twin = original / name, copy / name
-        if twin.parent.is_dir() and twin.parent.resolve() == twin.parent:
+        if _has_a_place(twin):
             if not os.path.lexists(twin):
                 _mirror(folder, twin, "", (os.fsencode(original), os.fsencode(copy)))
             lent.append(folder)
@@ -37,6 +44,25 @@ def installed_in(project: Path) -> list[str]:
     folders = [project / name for name in sorted(names)]
     real = [folder for folder in folders if folder.is_dir() and folder.resolve() == folder]
     return [os.path.relpath(it, project) for it in real if it.name == "node_modules" or (it / "pyvenv.cfg").exists()]
+
+
+def generated_in(project: Path) -> list[str]:
+    """The ignored files that a build has put among the source, which may not even import without its `_version.py`."""
+    return [name for name in Repository.at(project).ignored() if not is_dependency(name) and _is_built(project / name)]
+
+
+def _is_built(path: Path) -> bool:
+    """Whether a file is compiled, or is code that warns against editing it. Other ignored files may be private."""
+    if path.is_symlink() or not (path.is_file() and os.access(path, os.R_OK)) or holds_secrets(path):
+        return False
+    if path.suffix in _CODE:
+        with path.open("rb") as file:
+            return bool(_HANDS_OFF.search(file.read(1000)))
+    return path.suffix in _COMPILED
+
+
+def _has_a_place(path: Path) -> bool:
+    return path.parent.is_dir() and path.parent.resolve() == path.parent
 
 
 def _mirror(folder: Path, twin: Path, below: str, move: tuple[bytes, bytes]) -> None:
