@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, suppress
@@ -85,7 +86,7 @@ class Feed:
         An empty batch comes first, and then whenever it has been quiet for a while.
         """
         self._followers[run_id].add(follower := _Follower())
-        quiet, ended, held = 0.0, False, ExitStack()
+        last, spoken, ended, held = "", time.monotonic(), False, ExitStack()
         try:
             held.enter_context(self._journal.following(run_id))
             yield []
@@ -94,22 +95,23 @@ class Feed:
                 rows = self._journal.rows(run_id, after=after)
                 self._take_news()  # Live text that came before these rows may still be waiting.
                 if batch := _interleaved(rows, follower.deltas, after):
-                    after, quiet = rows[-1][0] if rows else after, 0.0
+                    after, last = rows[-1][:2] if rows else (after, last)
+                    spoken = time.monotonic()
                     yield batch
                     await asyncio.sleep(0)
                     # Only the end of a run, or silence, is a reason to look at its status.
-                    if len(rows) >= PAGE or (rows and rows[-1][1] == "run_ended"):
+                    if len(rows) >= PAGE or (rows and last == "run_ended"):
                         ended = False
                         continue
                 elif ended:
                     return
-                elif ended := self._has_ended(run_id):
+                elif ended := self._has_ended(run_id, last):
                     continue
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_LOOK_EVERY):
+                    async with asyncio.timeout(_HEARTBEAT_EVERY if self._journal.serves(run_id) else _LOOK_EVERY):
                         await follower.woken.wait()
-                if (quiet := quiet + _LOOK_EVERY) >= _HEARTBEAT_EVERY:
-                    quiet = 0.0
+                if time.monotonic() - spoken >= _HEARTBEAT_EVERY:
+                    spoken = time.monotonic()
                     yield []
         finally:
             held.close()
@@ -117,8 +119,10 @@ class Feed:
             if not self._followers[run_id]:
                 del self._followers[run_id]
 
-    def _has_ended(self, run_id: str) -> bool:
+    def _has_ended(self, run_id: str, last_type: str) -> bool:
         """Whether nothing more will come. A waiting run hasn't ended, nor has a queued one whose process died."""
+        if last_type not in ("", "run_ended") and self._journal.serves(run_id):
+            return False
         run = self._journal.summary(run_id)
         if run and run.status == "interrupted":
             top = self._journal.summary(run_id.partition("~")[0])

@@ -101,8 +101,13 @@ class SqlJournal(ABC):
                     backlog.latest.done.result()
                 if self._backlogs.get(run_id) is backlog:
                     del self._backlogs[run_id]
+                    self._wake(run_id, None)
                 self._saved.pop(run_id, None)
             backlog.check()
+
+    def serves(self, run_id: str) -> bool:
+        """Whether this process holds the run as a server. Then listeners hear of each event, and when it lets go."""
+        return run_id in self._backlogs
 
     def claim_to_serve(self, run_id: str, *, force: bool = False) -> AbstractAsyncContextManager[int]:
         """A claim for a server, whose event loop must never wait for the database."""
