@@ -42,7 +42,7 @@ class Layer:
 
 def owner(run: Run, layer: Layer) -> Run:
     """The highest run that has this layer: the one that the others inherited it from."""
-    return next((above for above in reversed(run.lineage) if layer in above.setup.layers), run)
+    return next((above for above in reversed(run.lineage[1:]) if layer in above.setup.layers), run)
 
 
 def inheriting(own: Sequence[Layer], parents: Sequence[Layer]) -> tuple[Layer, ...]:

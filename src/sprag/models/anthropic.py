@@ -4,7 +4,6 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import asdict
 from typing import Any, Literal
 
 from sprag.core.messages import Call, ModelError, Reply, Request, Usage
@@ -132,7 +131,7 @@ class Anthropic(Adapter):
         fields = {
             "max_tokens": min(_MAX_TOKENS, self.context_window // 5) if self.context_window else _MAX_TOKENS,
             "output_config": output or None,
-            "tools": [asdict(tool) for tool in request.tools] or None,
+            "tools": [vars(tool) for tool in request.tools] or None,
             "system": marked(request.system) if request.system else None,
         }
         return self.envelope(fields, "messages", with_marks(self.encoded(request), request.messages))

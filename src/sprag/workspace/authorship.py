@@ -11,12 +11,13 @@ import signal
 import stat
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
@@ -145,7 +146,7 @@ class Authorship:
         return True
 
     def _log_written(self, name: str, written: _Written) -> None:
-        before = written.before and asdict(written.before)
+        before = written.before and vars(written.before)
         self._append(["written", name, before, written.mark_before, written.by_git, written.last_by_git])
 
     def settle(self, *, everything: bool = False) -> None:
@@ -285,8 +286,13 @@ class Authorship:
         return None
 
     def _append(self, record: Sequence[Any]) -> None:
-        with open(self._log, "ab", buffering=0) as log:
-            log.write(f"{json.dumps(record)}\n".encode())
+        self._open_log.write(f"{json.dumps(record)}\n".encode())
+
+    @cached_property
+    def _open_log(self) -> IO[bytes]:
+        log = self._log.open("ab", buffering=0)
+        weakref.finalize(self, log.close)
+        return log
 
     def _recover(self) -> None:
         if not self._log.exists():  # Release 0.1.0 kept none.
@@ -315,7 +321,7 @@ def _with_all_below(access: Access, is_left_out: Callable[[str], bool]) -> Itera
     """The path, and if a folder is moved from or to it, all that the folder holds."""
     yield access.path
     moved = access.path if access.kind == "move" else access.source
-    if moved and not os.path.islink(moved) and not is_left_out(access.path):
+    if moved and os.path.isdir(moved) and not (os.path.islink(moved) or is_left_out(access.path)):
         for folder, folders, files in os.walk(moved):
             there = access.path + folder.removeprefix(moved)
             yield from (f"{there}/{name}" for name in (*folders, *files))
