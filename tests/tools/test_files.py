@@ -4,6 +4,7 @@ import pytest
 
 from sprag.testing import call
 from sprag.util.text import MASK
+from sprag.workspace.checkpoints import objects_of, run_ref
 
 
 @pytest.fixture
@@ -112,3 +113,14 @@ def test_a_missed_edit_names_an_invisible_difference(play, workspace):
     assert (
         "U+00A0 NO-BREAK SPACE" in play(call("edit_file", path="a.md", old="40 euros", new="45 euros")).results[0].text
     )
+
+
+@pytest.mark.parametrize("path", [".", "..", "../project", "app", "app/", "app/..", "/", ""])
+def test_a_write_to_a_folder_is_an_error_and_checkpoints_go_on_holding_just_the_workspace(play, workspace, path):
+    (workspace / "app").mkdir()
+    (workspace / "app/a.txt").write_text("a")
+    (workspace.parent / "private.txt").write_text("Mine.")
+    touch = call("run_bash", command="touch app/new.txt")
+    model = play(call("write_file", path="b.txt", content="b"), call("edit_file", path=path, old="a", new="b"), touch)
+    assert [(it.is_error, it.changed) for it in model.results[1:]] == [(True, ()), (False, ("app/new.txt",))]
+    assert sorted(objects_of(workspace).listing(run_ref(model.result.id))) == ["app/a.txt", "app/new.txt", "b.txt"]

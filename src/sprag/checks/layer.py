@@ -338,7 +338,7 @@ async def _run_recorded(run: Run, call: Call, effect: Effect, next: NextTool) ->
     if not _can_write(run, call):
         return await next(run, call)
     if effect.edit:
-        store_of(run).pin(path for path in effect.paths if not path.startswith("../"))
+        store_of(run).pin(effect.paths)
     try:
         async with recorded(run, call, call.name) as authorship:
             if authorship and not is_tracked(run, call):

@@ -160,8 +160,8 @@ class CheckpointStore:
         self._scanner.wanted.update(names)
 
     def pin(self, names: Iterable[str]) -> None:
-        """From now on, copy these files even if they lie in a folder that is left out."""
-        self._scanner.pinned.update(names)
+        """From now on, copy these files even if they lie in a folder that is left out. Only the workspace's count."""
+        self._scanner.pinned.update(name for name in names if name.partition("/")[0] not in (".", ".."))
 
     def begin(self, token: str) -> tuple[str, tuple[str, ...], list[str]]:
         """Take a checkpoint. Return its tree, the user's commits the first time, and what is too big to copy."""
