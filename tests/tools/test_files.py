@@ -115,8 +115,12 @@ def test_a_missed_edit_names_an_invisible_difference(play, workspace):
     )
 
 
-@pytest.mark.parametrize("path", [".", "..", "../project", "app", "app/", "app/..", "/", ""])
-def test_a_write_to_a_folder_is_an_error_and_checkpoints_go_on_holding_just_the_workspace(play, workspace, path):
+@pytest.mark.parametrize(
+    "path", [".", "..", "../project", "app", "app/", "app/..", "/", "", "x" * 300], ids=lambda it: it[:12]
+)
+def test_a_write_to_no_possible_file_is_an_error_and_checkpoints_go_on_holding_just_the_workspace(
+    play, workspace, path
+):
     (workspace / "app").mkdir()
     (workspace / "app/a.txt").write_text("a")
     (workspace.parent / "private.txt").write_text("Mine.")

@@ -24,7 +24,7 @@ from sprag.util.paths import (
     state_folder,
 )
 from sprag.util.programs import SUPERVISOR
-from sprag.util.text import as_text, passwords_in, secrets_among, values_in
+from sprag.util.text import as_text, clip, passwords_in, secrets_among, values_in
 from sprag.workspace import toolchains
 from sprag.workspace.survey import matching, survey
 
@@ -419,7 +419,10 @@ class Boundary:
                 f"Use a path relative to the workspace, such as {likely_path(real, self.root)}",
                 real,
             )
-        secret = real.is_file() and (is_secret(real) or real in set(self.secret_files()) - self._tracked)
+        try:
+            secret = real.is_file() and (is_secret(real) or real in set(self.secret_files()) - self._tracked)
+        except OSError as error:
+            raise ToolError(f"{clip(path, 300)} can't be used as a path: {error.strerror}.") from None
         if secret or inside(real, self._system_secrets):
             raise ToolError(f"{path} holds secrets, so the sandbox hides it. Ask the user if it must change.")
         for rule in self.rules:
