@@ -6,8 +6,8 @@ import pytest
 from support import processes_with, unique_seconds, wait_until
 from support.server import Turn, use
 
-from sprag import Agent, Hook, RunStopped, RunWaiting, UsageError, tool
-from sprag.core.messages import Reply
+from sprag import Agent, Hook, RunStopped, RunWaiting, Sandbox, UsageError, tool
+from sprag.core.messages import Reply, Results
 from sprag.journal import SqliteJournal
 from sprag.testing import ScriptedModel, call
 
@@ -47,6 +47,15 @@ def test_read_only_children_run_side_by_side_and_cannot_write(tier, play, worksp
         True,
     )
     assert [path.name for path in workspace.iterdir()] == ["a"]
+
+
+def test_read_only_childrens_commands_do_not_disturb_each_other_where_writes_are_not_tracked(workspace):
+    looks = [call("run_bash", command=f"echo {number}") for number in range(15)]
+    model = by_task(go=[[call("delegate", task="look", read_only=True)] * 4, "Done."], look=[*looks, "Seen."])
+    Agent(model, workspace=workspace, sandbox=Sandbox(tier="off")).run_sync("go")
+    latest = [request.messages[-1] for request in model.requests]
+    results = [result for it in latest if isinstance(it, Results) for _, result in it.answers]
+    assert [result.is_error for result in results] == [False] * (4 * 15 + 4)
 
 
 @pytest.mark.parametrize("via", ["delegate", "helper"])

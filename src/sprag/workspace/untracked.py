@@ -45,8 +45,8 @@ class Untracked:
     @asynccontextmanager
     async def observing(self) -> AsyncIterator[tuple[int, list[str], dict[str, str]]]:
         """Give the tracker's descriptor (none), the command to run if Sprag dies meanwhile, and further variables."""
-        # Read-only commands run side by side, and have nothing to put back.
-        name = f"job-{id(self)}" if self.is_a_job else "command" if self.policy.protected else "reader"
+        # Jobs and read-only commands run side by side, so each has files of its own.
+        name = "command" if self.policy.protected and not self.is_a_job else f"beside-{id(self)}"
         manifest = private_folder(self.scratch / "protected") / f"{name}.json"
         # While a job runs, the user may well edit these files. The sandbox itself keeps those that exist.
         watched = [path for path in self.tier.cannot_protect(self.policy) if not (self.is_a_job and path.exists())]
