@@ -69,6 +69,13 @@ def test_a_copy_gets_what_a_build_left_among_the_source_and_no_other_ignored_fil
     assert "__init__.py _fast.so _version.py." in server.last
 
 
+def test_a_file_that_only_an_uncommitted_rule_ignores_stays_off_the_branch(repository, git, sprag, server):
+    write(repository, {".gitignore": "local.py\n", "local.py": "# Written by setup.sh. Do not edit.\n"})
+    server.script(use("run_bash", command="touch new.txt && git add --all && git commit -qm Work"), "Done.")
+    sprag("run", "Go.", "--branch", "work")
+    assert git("show", "--name-only", "--format=", "work").split() == ["new.txt"]
+
+
 def test_a_package_of_the_same_node_workspace_is_the_copys(editable, tmp_path):
     write(
         editable,

@@ -26,8 +26,10 @@ _LARGEST_SCRIPT = 100_000
 
 def lend_dependencies(original: Path, copy: Path) -> list[Path]:
     """Give the copy the installed packages and generated files that it lacks. Return the folders that it must read."""
-    for name in generated_in(original):
-        if _has_a_place(copy / name) and not os.path.lexists(copy / name):
+    lacking = [it for it in generated_in(original) if _has_a_place(copy / it) and not os.path.lexists(copy / it)]
+    # The copy may have older ignore rules, and a file that they don't cover could end up in a commit.
+    if lacking and (repository := Repository.at(copy)).folders:
+        for name in repository.names("check-ignore", "-z", "--stdin", stdin="\0".join(lacking)):
             shutil.copy(original / name, copy / name)
     lent = []
     for name in installed_in(original):
