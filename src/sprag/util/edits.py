@@ -1,6 +1,7 @@
 """Replacing text in a file while leaving every other byte as it was."""
 
 import difflib
+import os
 import re
 import unicodedata
 from collections.abc import Callable
@@ -60,7 +61,12 @@ def nearest(text: str, old: str) -> str:
 def rewrite(path: Path, change: Callable[[str], str]) -> None:
     """Change the text of one of the user's files. `change` is given it as it is, with any BOM and CRLF."""
     before = path.read_bytes().decode(errors="surrogateescape") if path.exists() else ""
-    replace_file(path, change(before).encode(errors="surrogateescape"))
+    after = change(before).encode(errors="surrogateescape")
+    # Replacing the file would part it from its hard links, and get round its being read-only.
+    if path.exists() and (path.stat().st_nlink > 1 or not os.access(path, os.W_OK)):
+        path.write_bytes(after)
+    else:
+        replace_file(path, after)
 
 
 def in_style_of(before: str, content: str) -> str:

@@ -127,13 +127,14 @@ def read_document(path: Path) -> Any:
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """Write a file in one step, so that no reader and no crash finds a part of it. Its mode and any link to it stay."""
+    """Write a file in one step, so that no reader and no crash finds a part of it. Its mode and any symlink stay."""
     real = path.resolve()
     draft = real.with_name(f".{real.name}.{os.urandom(4).hex()}")
     try:
-        draft.write_bytes(data)
-        with suppress(FileNotFoundError):
-            shutil.copymode(real, draft)
+        with draft.open("wb") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(real, draft)
+            file.write(data)
         draft.replace(real)
     finally:
         draft.unlink(missing_ok=True)
