@@ -46,7 +46,7 @@ def cli(context: click.Context, /, workspace: str | None, run_name: str | None, 
 
     \b
     Exit status: 0 completed, 1 failed, 2 wrong usage or settings,
-    3 stopped by a limit, 4 waiting for a person, 130 interrupted.
+    3 stopped by a limit, 4 waiting for a person, 130 cancelled.
     """
     if context.invoked_subcommand is None:
         from sprag.cli.conversation import converse

@@ -25,7 +25,7 @@ _OVERRIDES = [
         "--attempts", type=click.IntRange(min=1), metavar="N", help="If the model fails, undo and try afresh."
     ),
     click.option("--context-window", type=click.IntRange(min=1000), metavar="TOKENS", help="The model's window."),
-    click.option("--without", multiple=True, metavar="NAME", help="Leave out a layer, a hook or the sandbox."),
+    click.option("--without", multiple=True, metavar="NAME", help="Leave out a layer, hook, rule or the sandbox."),
 ]
 
 
