@@ -53,7 +53,8 @@ def careless_model(then):
     def step(body):
         if not body.get("tools"):
             return json.dumps(draft) if body.get("system") else "OK"
-        if (number := sum(message["role"] == "assistant" for message in body["messages"])) < 13:
+        number = sum(message["role"] == "assistant" for message in body["messages"])
+        if number < 13 and "write_file" in [tool["name"] for tool in body["tools"]]:
             return use("write_file", path=f"step{number}.py", content="import legacy_route_math\nprint(1)\n")
         return then
 
@@ -65,7 +66,7 @@ def test_each_shell_example_runs(code, sprag, server, repository, git):
     git("update-ref", "refs/remotes/origin/main", "HEAD")
     waits = "--approve" in code
     server.otherwise = careless_model(use("run_bash", command="git push") if waits else "Done.")
-    if "sprag run" not in code:
+    if "sprag run " not in code:
         sprag("run", "Work.")
     for words in sprag_commands(code):
         if words[0] in ("serve", "worker", "copy-journal") or "--agent" in words:
