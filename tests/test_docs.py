@@ -14,6 +14,7 @@ from support.server import use
 
 from sprag import default_layers
 from sprag.cli import cli
+from sprag.layers.planning import PLAN
 from sprag.project import Project
 from sprag.project.settings import RuleTable, Settings
 from sprag.ratchet.cases import CaseTable
@@ -54,7 +55,7 @@ def careless_model(then):
         if not body.get("tools"):
             return json.dumps(draft) if body.get("system") else "OK"
         number = sum(message["role"] == "assistant" for message in body["messages"])
-        if number < 13 and "write_file" in [tool["name"] for tool in body["tools"]]:
+        if number < 13 and PLAN not in json.dumps(body):
             return use("write_file", path=f"step{number}.py", content="import legacy_route_math\nprint(1)\n")
         return then
 
