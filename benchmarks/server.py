@@ -71,8 +71,9 @@ async def request(port, path, body=b""):
 
 async def one_run(port):
     """When it began and ended, and the seconds of each step, once its stream is known to be whole."""
-    id = json.loads(await request(port, "/api/runs", b'{"task": "Work."}'))["id"]
-    stream = await request(port, f"/api/runs/{id}/events")
+    answer = json.loads(await request(port, "/api/runs", b'{"task": "Work."}'))
+    assert "id" in answer, answer
+    stream = await request(port, f"/api/runs/{answer['id']}/events")
     events = [json.loads(line[6:]) for line in stream.splitlines() if line.startswith(b"data: ") and b'"seq"' in line]
     assert [event["seq"] for event in events] == list(range(1, len(events) + 1)) and events[-1]["status"] == "completed"
     marks = [event for event in events if event["type"] in ("prefix_started", "replied")]

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import socket
@@ -6,6 +7,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import httpx
 import pytest
@@ -18,6 +20,7 @@ from support.server import Turn, by_position, use
 from sprag import Agent
 from sprag.server import Service
 from sprag.testing import ScriptedModel
+from sprag.workers.queue import QueueFull
 
 
 def shell(command):
@@ -250,6 +253,24 @@ def test_a_client_that_never_reads_is_dropped_and_the_run_goes_on(serve, server,
         wait_until(lambda: "sprag_event_streams 1.0" in api.http.get("/metrics").text)
         api.until(id, "waiting")
         wait_until(lambda: "sprag_event_streams 0.0" in api.http.get("/metrics").text)
+
+
+def test_a_run_that_is_stored_but_not_yet_acknowledged_takes_one_place_in_the_queue():
+    service = Service(Agent(ScriptedModel()), max_queue=2)
+    queue = service.serving.runs
+    enter = queue._enter
+
+    async def enter_and_submit_more(id, task):
+        entered = await enter(id, task)
+        if task == "First":
+            await service.submit("Second")
+            with pytest.raises(QueueFull):
+                await service.submit("Third")
+        return entered
+
+    queue._enter, queue.dispatcher = enter_and_submit_more, AsyncMock()
+    asyncio.run(service.submit("First"))
+    assert sorted(run.task for run in queue.journal.runs()) == ["First", "Second"]
 
 
 def test_the_router_can_be_mounted_in_an_app_of_ones_own():

@@ -244,6 +244,9 @@ class SqlJournal(ABC):
     def queued(self, queue: str) -> int:
         return int(self._query("SELECT count(*) FROM runs WHERE queue = ? AND status = 'queued'", queue)[0][0])
 
+    def queued_ids(self, queue: str) -> set[str]:
+        return {id for (id,) in self._query("SELECT id FROM runs WHERE queue = ? AND status = 'queued'", queue)}
+
     def _current(self, text: str) -> Summary:
         """Decode a summary. A run that says it is running, while no process holds it, was interrupted."""
         summary = _summaries.validate_json(text)

@@ -140,7 +140,10 @@ class RunQueue:
         return found if found and found.queue else None
 
     def check_room(self) -> None:
-        if self.journal.queued(self.name) + len(self._arriving) >= self.most_queued:
+        if self.journal.queued(self.name) + len(self._arriving) < self.most_queued:
+            return
+        # That quick sum counts a run twice if it is stored, but not yet acknowledged.
+        if len(self.journal.queued_ids(self.name) | self._arriving.keys()) >= self.most_queued:
             raise QueueFull(f"{self.most_queued} runs are queued already. Try again later.")
 
     async def sweep(self) -> None:
