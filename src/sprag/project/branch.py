@@ -13,7 +13,7 @@ from sprag.util.paths import CACHES, HARNESS_FILES, child, from_root, private_fo
 from sprag.util.programs import trusted_program
 from sprag.util.text import short_hash, some
 from sprag.workspace import Sandbox, open_workspace
-from sprag.workspace.dependencies import generated_in, installed_in, lend_dependencies
+from sprag.workspace.dependencies import Lendable, lend_dependencies
 
 # It runs in the sandbox, since the model could have named a script of its own as a filter in .gitattributes.
 _COMMIT = """message=$1 branch=refs/heads/$2; shift 2
@@ -95,7 +95,9 @@ class Branch:
         if status == "waiting":
             return f"The run's worktree for the branch {self.name} is {self.checkout}."
         names = [str(path.relative_to(self.project.root)) for path in self._uncommitted()]
-        names += generated_in(self.project.root)
+        lendable = Lendable(self.project.root)
+        names += lendable.generated()
+        installed = lendable.installed()
         lent = [name for name in names if _same(self.project.root / name, self.checkout / name)]
         subject = " ".join(task.split())[:70] if status == "completed" else f"Unfinished: {' '.join(task.split())[:58]}"
         with open_workspace(self.checkout, self.checkout, sandbox, f"{self.run_id}~branch") as workspace:
@@ -104,13 +106,13 @@ class Branch:
                 self.name,
                 ".git",
                 *lent,
-                *installed_in(self.project.root),
+                *installed,
             ]
             output = asyncio.run(workspace.run(_COMMIT, timeout=600, args=args))
         if output.exit_code != 0:
             raise SpragError(f"The work is not on {self.name} ({output.text.strip()}). It is in {self.checkout}.")
-        installed = [f":(exclude,literal){name}" for name in installed_in(self.project.root)]
-        others = self._git("ls-files", "-z", "--others", "--", ".", *installed, folder=self.checkout).split("\0")
+        excluded = [f":(exclude,literal){name}" for name in installed]
+        others = self._git("ls-files", "-z", "--others", "--", ".", *excluded, folder=self.checkout).split("\0")
         ignored = [name for name in others if name and name not in lent and not CACHES & set(Path(name).parts)]
         # A commit holds only a pointer to a repository inside this one.
         inner = [path.parent.relative_to(self.checkout) for path in self.checkout.glob("*/**/.git")]

@@ -24,7 +24,7 @@ from sprag.project.files import Project
 from sprag.project.settings import HookTable, Settings
 from sprag.workspace import Sandbox
 from sprag.workspace.boundary import TierName
-from sprag.workspace.dependencies import installed_in
+from sprag.workspace.dependencies import Lendable
 
 
 @dataclass(frozen=True)
@@ -183,5 +183,5 @@ def sandbox_for(project: Project, options: Options) -> Sandbox:
     fields = settings.sandbox.model_dump(exclude={"tier"})
     if project.checkout and options.branch:
         fields["original"] = project.root
-        fields["read"] += [project.root / name for name in installed_in(project.root)]
+        fields["read"] += [project.root / name for name in Lendable(project.root).installed()]
     return Sandbox(**fields, tier=cast(TierName, tier), variables=project.claude.env)

@@ -21,7 +21,7 @@ from sprag.util.markers import without_rules
 from sprag.util.paths import child, from_root, is_dependency, remove_folder
 from sprag.workspace import Sandbox
 from sprag.workspace.copies import Copy, in_a_copy
-from sprag.workspace.dependencies import installed_in, lend_dependencies
+from sprag.workspace.dependencies import Lendable, lend_dependencies
 
 _HARNESS = ("AGENTS.md", "CLAUDE.md", "CLAUDE.local.md", "GEMINI.md", "sprag.toml", ".claude", ".agents")
 
@@ -73,7 +73,7 @@ class TrialCopy:
     @contextmanager
     def duplicate(self) -> Iterator["TrialCopy"]:
         with Copy.temporary(self.project.root) as files:
-            lent = {str(self.files.root / name) for name in installed_in(self.project.root)}
+            lent = {str(self.files.root / name) for name in Lendable(self.project.root).installed()}
 
             def left_out(folder: str, names: list[str]) -> list[str]:
                 return [name for name in names if f"{folder}/{name}" in lent]

@@ -24,33 +24,41 @@ _HANDS_OFF = re.compile(rb"(?i)(do not|don't|should not be) (edit|change|modif)"
 _LARGEST_SCRIPT = 100_000
 
 
+class Lendable:
+    """What a project has that git leaves out of a copy, and that the copy needs."""
+
+    def __init__(self, project: Path) -> None:
+        self._project = project
+        self._ignored = Repository.at(project).ignored()
+
+    def installed(self) -> list[str]:
+        names = {*INSTALLED, *(name for name in self._ignored if os.path.basename(name) in INSTALLED)}
+        folders = [self._project / name for name in sorted(names)]
+        real = [folder for folder in folders if folder.is_dir() and folder.resolve() == folder]
+        packages = [it for it in real if it.name == "node_modules" or (it / "pyvenv.cfg").exists()]
+        return [os.path.relpath(it, self._project) for it in packages]
+
+    def generated(self) -> list[str]:
+        """The files that a build has put among the source, which may not even import without its `_version.py`."""
+        return [name for name in self._ignored if not is_dependency(name) and _is_built(self._project / name)]
+
+
 def lend_dependencies(original: Path, copy: Path) -> list[Path]:
     """Give the copy the installed packages and generated files that it lacks. Return the folders that it must read."""
-    lacking = [it for it in generated_in(original) if _has_a_place(copy / it) and not os.path.lexists(copy / it)]
+    lendable = Lendable(original)
+    lacking = [it for it in lendable.generated() if _has_a_place(copy / it) and not os.path.lexists(copy / it)]
     # The copy may have older ignore rules, and a file that they don't cover could end up in a commit.
     if lacking and (repository := Repository.at(copy)).folders:
         for name in repository.names("check-ignore", "-z", "--stdin", stdin="\0".join(lacking)):
             shutil.copy(original / name, copy / name)
     lent = []
-    for name in installed_in(original):
+    for name in lendable.installed():
         folder, twin = original / name, copy / name
         if _has_a_place(twin):
             if not os.path.lexists(twin):
                 _mirror(folder, twin, "", (os.fsencode(original), os.fsencode(copy)))
             lent.append(folder)
     return lent
-
-
-def installed_in(project: Path) -> list[str]:
-    names = {*INSTALLED, *(name for name in Repository.at(project).ignored() if os.path.basename(name) in INSTALLED)}
-    folders = [project / name for name in sorted(names)]
-    real = [folder for folder in folders if folder.is_dir() and folder.resolve() == folder]
-    return [os.path.relpath(it, project) for it in real if it.name == "node_modules" or (it / "pyvenv.cfg").exists()]
-
-
-def generated_in(project: Path) -> list[str]:
-    """The ignored files that a build has put among the source, which may not even import without its `_version.py`."""
-    return [name for name in Repository.at(project).ignored() if not is_dependency(name) and _is_built(project / name)]
 
 
 def _is_built(path: Path) -> bool:
