@@ -402,13 +402,14 @@ async def _judge_commits(effect: Effect, done: Aftermath, unseen: GitWrites | No
     if not _checks(run, "before_commit"):
         return []
 
-    def made_unseen() -> list[NewCommits]:
-        return new_commits(repository_of(run), run.files.root, unseen.end(any_name=True)) if unseen else []
+    def made_under(watch: GitWrites) -> list[NewCommits]:
+        return new_commits(repository_of(run), run.files.root, watch.end(any_name=True))
 
     def dropping(commits: NewCommits) -> list[GitChange]:
         return commits.taking_back(done.git) if commits in done.commits and commits.is_still_on_top else []
 
-    for commits in (*done.commits, *await asyncio.to_thread(made_unseen)):
+    others = await asyncio.to_thread(made_under, unseen) if unseen else []
+    for commits in (*done.commits, *others):
         if reports := _reports(await judge(run, "before_commit", await asyncio.to_thread(commits.as_part_of, effect))):
             if changes := await asyncio.to_thread(dropping, commits):
                 await apply_recorded(run, done.call, [], changes, "rollback")
