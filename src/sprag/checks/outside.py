@@ -28,7 +28,17 @@ _SCRIPTS_OF = {
 }
 # What git, gh and docker start in turn.
 _HELPERS = ("git", "ssh", "sh", "bash", "gpg", "git-lfs", "git-credential-manager", "docker-credential-desktop")
-_ONLY_WORDS = re.compile(r"program|command(_name)?|word|number|(raw_)?string|string_content|concatenation")
+_ONLY_WORDS = {
+    "program",
+    "command",
+    "command_name",
+    "word",
+    "number",
+    "string",
+    "string_content",
+    "raw_string",
+    "concatenation",
+}
 _ONLY_FOLLOWS = {"git", "cd", "echo", "head", "tail"}
 
 
@@ -89,7 +99,7 @@ def plain_command(line: str) -> Command | None:
         return None
     for node in walk(parsed.syntax):
         is_a_glob = node.type == "word" and re.search(rb"[*?\[{]", node.text or b"")
-        if is_a_glob or node.type == "&" or (node.is_named and not _ONLY_WORDS.fullmatch(node.type)):
+        if is_a_glob or node.type == "&" or (node.is_named and node.type not in _ONLY_WORDS):
             return None
     return parsed.commands[0]
 

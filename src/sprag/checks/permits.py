@@ -21,7 +21,20 @@ NOW_ALLOWED = "The sandbox kept this from {what}. The user has now allowed that,
 REFUSED = "The sandbox kept this from {what}, and the user has not allowed that. Do without, and don't go around it."
 NOT_ASKED = "The sandbox kept this from {what}. If that matters, make the same call again, and the user will be asked."
 # What follows these verbs can be anything, so only the very same command is remembered.
-_OPEN_ENDED = re.compile("config|api|exec|run|eval|alias|extension|remote|set|submodule|ssh|sudo")
+_OPEN_ENDED = {
+    "config",
+    "api",
+    "exec",
+    "run",
+    "eval",
+    "alias",
+    "extension",
+    "remote",
+    "set",
+    "submodule",
+    "ssh",
+    "sudo",
+}
 AGAIN = " (it changed no file, and a yes runs it again)"
 
 
@@ -78,7 +91,7 @@ def restore(run: Run, answers: Iterable[tuple[Asked, Answered]]) -> None:
 def as_permit(kind: str, command: Command) -> str:
     """The permit for commands like this one: the same verbs, and no other options. With no verb, for it alone."""
     verbs = list(takewhile(re.compile(r"[a-z][a-z_-]*").fullmatch, command.words[1:3]))
-    if any(map(_OPEN_ENDED.fullmatch, command.words)):
+    if not _OPEN_ENDED.isdisjoint(command.words):
         verbs = []
     options = sorted({word.partition("=")[0] for word in command.words if word.startswith("-")})
     return f"{kind}:{shlex.join([command.words[0], *verbs, *options, '...'] if verbs else command.words)}"

@@ -11,15 +11,7 @@ from pathlib import Path
 from sprag.checks.foresight import foreseen, rebased
 from sprag.checks.guard import STOP, Guard
 from sprag.core.effects import Change, Effect, own_work, to_files
-from sprag.core.events import (
-    CallFinished,
-    CheckpointTaken,
-    FilesChanged,
-    ModelCalled,
-    Overwrote,
-    Replied,
-    RunStarted,
-)
+from sprag.core.events import CallFinished, CheckpointTaken, FilesChanged, ModelCalled, Overwrote, Replied, RunStarted
 from sprag.core.history import Summary
 from sprag.core.messages import Call
 from sprag.core.protocols import Journal
