@@ -2,7 +2,9 @@ import asyncio
 import json
 import subprocess
 import sys
+import time
 from collections import Counter
+from contextlib import contextmanager
 
 import pytest
 from pydantic import BaseModel
@@ -10,6 +12,7 @@ from support import ROOT
 from support.crashing import Crash, crashes
 
 from sprag import Agent, RunStopped, RunWaiting, StepFailed, workflow
+from sprag.journal.sqlite import SqliteJournal
 from sprag.testing import ScriptedModel, call
 
 
@@ -149,3 +152,19 @@ def test_a_step_that_may_have_had_its_effect_never_runs_again_without_approval()
         with pytest.raises(StepFailed, match="not run again"):
             script.resume_sync("w", approve=False)
     assert sent == [1]
+
+
+def test_branches_start_in_the_order_written_however_long_each_takes_to_claim(tmp_path):
+    class SlowAtFirst(SqliteJournal):
+        @contextmanager
+        def claim(self, run_id, **options):
+            time.sleep({"w~a": 0.2, "w~b": 0.1}.get(run_id, 0))
+            with super().claim(run_id, **options) as owner:
+                yield owner
+
+    async def script(flow, task):
+        return await asyncio.gather(*(flow.run(name, echoing([]), name) for name in "abc"))
+
+    journal = SlowAtFirst(tmp_path / "journal.db")
+    assert workflow(journal=journal)(script).run_sync("go", id="w").output == ["A", "B", "C"]
+    assert [event.name for event in journal.read("w") if event.type == "child_started"] == ["a", "b", "c"]

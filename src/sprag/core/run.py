@@ -1,5 +1,6 @@
 """A run: the one writer of a list of events, with the views folded from them and the set-up that it works with."""
 
+import asyncio
 import json
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -103,6 +104,7 @@ class Run(Injected, Generic[Context]):
         # Each is called in a thread, before a change to files is recorded.
         self.before_changes: list[Listener] = []
         self.saving: Awaitable[None] | None = None
+        self.starting_a_child = asyncio.Lock()  # so that children start in the order in which they were asked for
         self.person: Person | None = None
         self.history = History()
         self.summary = Summary(id)

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import secrets
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -108,8 +109,10 @@ async def start_child(
 ) -> Any:
     """Run a child and return its output. Its id comes from its name, so a second start resumes it."""
     id = f"{parent.id}~{name}"
-    # Whoever holds the parent holds its children, even those that a frozen worker has not let go of.
-    async with entered_in_a_thread(parent.journal.claim(id, force=True)) as owner:
+    async with AsyncExitStack() as held:
+        async with parent.starting_a_child:
+            # Whoever holds the parent holds its children, even those that a frozen worker has not let go of.
+            owner = await held.enter_async_context(entered_in_a_thread(parent.journal.claim(id, force=True)))
         child = Run(id, parent.journal, owner, parent.listener, parent)
         child.read_only = read_only or parent.read_only
         is_news = not any((end.child, end.status) == (id, "completed") for end in parent.events(ChildEnded))
