@@ -6,7 +6,7 @@ a field of `Guard`, a function that finds its hits, and a row of `KINDS`. This m
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path, PurePath
@@ -20,7 +20,7 @@ from sprag.shell.executed import commit_messages
 from sprag.shell.line import parse
 from sprag.shell.steps import Step, is_run_by, steps_of
 from sprag.shell.words import unquoted
-from sprag.util.paths import child, matcher, read_document
+from sprag.util.paths import child, listing, matcher, read_document
 from sprag.util.text import short_hash, some
 
 if TYPE_CHECKING:
@@ -366,11 +366,11 @@ def lines_for(guards: Sequence[Guard], effect: Effect) -> list[FileEffect]:
     return [file for file in effect.files if any(guard.removes and guard.covers(file.path) for guard in guards)]
 
 
-def rule_files(folder: Path) -> list[Path]:
-    """The rules of the project whose `.sprag` is in this folder."""
-    top = child(folder, ".sprag")
-    rules = top and child(top, "rules")
-    paths = sorted(rules.iterdir()) if rules and rules.is_dir() else []
+def rule_files(folder: Path, also: Collection[Path] = ()) -> list[Path]:
+    """The rules of the project whose `.sprag` is in this folder. The paths in `also` count as if they existed."""
+    top = child(folder, ".sprag", also)
+    rules = top and child(top, "rules", also)
+    paths = listing(rules, also) if rules else []
     return [path for path in paths if path.suffix.lower() == ".toml" and not path.name.startswith(".")]
 
 

@@ -74,7 +74,7 @@ class Conversation:
         self.stored = stored
         self.journal = journal
         self.runner = runner
-        self.agent = stored.agent(journal=journal)
+        self.agent = stored.agent(journal, id)
         self.progress = LiveProgress(stored.project.workspace)
         self.prompt = MessagePrompt(
             stored.project, lambda: dict.fromkeys([*self.commands, *self.skills()]), self.state, self.interrupt
@@ -113,7 +113,7 @@ class Conversation:
     def reload_agent(self) -> Agent:
         """Read the settings afresh, so that what the user has just edited or learned applies at once."""
         stored = replace(self.stored.afresh(), options=replace(self.stored.options, model=self.agent.setup.model.name))
-        self.agent = stored.agent(journal=self.journal, person=self.prompt.ask)
+        self.agent = stored.agent(self.journal, self.session.id, person=self.prompt.ask)
         self.agent.settings = {**(self.agent.settings or {}), "conversation": True}
         return self.agent
 
@@ -281,7 +281,7 @@ class Conversation:
         """Show the model, or change it: /model PROTOCOL:NAME."""
         if name:
             stored = replace(self.stored, options=replace(self.stored.options, model=name))
-            self.agent, self.stored = stored.agent(journal=self.journal), stored
+            self.agent, self.stored = stored.agent(self.journal, self.session.id), stored
         say(self.agent.setup.model.name)
 
     def do_learn(self, complaint: str) -> None:

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +13,7 @@ from sprag.checks.guard import rule_files
 from sprag.errors import UsageError
 from sprag.project.mcp_servers import McpFile
 from sprag.project.settings import Rule, Settings
-from sprag.util.paths import child, from_root, private_folder, project_root, state_folder
+from sprag.util.paths import child, copy_or_itself, from_root, private_folder, project_root, state_folder
 from sprag.util.text import short_hash
 
 
@@ -25,6 +26,8 @@ class Project:
     checkout: Path | None = None
     # For showing the rules, and never for enforcing them.
     skips_broken_rules: bool = False
+    # Settings files that are read from copies, whether or not they are still there.
+    kept: Mapping[Path, Path] = field(default_factory=dict, compare=False)
 
     @classmethod
     def find(cls, workspace: str | Path | None = None) -> Self:
@@ -41,7 +44,7 @@ class Project:
 
     def file(self, name: str) -> Path | None:
         """The nearest file of this name, from the workspace up to the root."""
-        found = (child(folder, name) for folder in reversed(from_root(self.root, self.workspace)))
+        found = (child(folder, name, self.kept) for folder in reversed(from_root(self.root, self.workspace)))
         return next(filter(None, found), None)
 
     @property
@@ -53,7 +56,7 @@ class Project:
     @cached_property
     def written(self) -> Settings:
         path = self.file("sprag.toml")
-        return Settings.load(path) if path else Settings()
+        return Settings.load(copy_or_itself(path, self.kept)) if path else Settings()
 
     @property
     def base(self) -> Path:
@@ -70,9 +73,9 @@ class Project:
     @cached_property
     def rules_and_problems(self) -> tuple[list[Rule], list[str]]:
         rules, problems = [], []
-        for path in rule_files(self.base):
+        for path in rule_files(self.base, self.kept):
             try:
-                rules.append(Rule.load(path))
+                rules.append(Rule.load(copy_or_itself(path, self.kept)))
             except UsageError as error:
                 problems.append(str(error))
         return rules, problems
@@ -84,7 +87,7 @@ class Project:
 
     @cached_property
     def claude(self) -> ClaudeSettings:
-        return ClaudeSettings.load(self.moved(self.root), from_root(self.root, self.workspace))
+        return ClaudeSettings.load(self.moved(self.root), from_root(self.root, self.workspace), self.kept)
 
     @cached_property
     def unsafe(self) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from sprag.layers.budget import MAX_COST, require_price
 from sprag.layers.mcp import McpServer
 from sprag.layers.memory import Memory
 from sprag.project.files import Project
+from sprag.project.kept_settings import KeptSettings, kept_settings
 from sprag.project.settings import HookTable, Settings
 from sprag.workspace import Sandbox
 from sprag.workspace.boundary import TierName
@@ -131,8 +132,12 @@ class RunSettings:
         """The same, with the project's files to be read again."""
         return replace(self, project=Project(self.project.root, self.project.workspace))
 
-    def agent(self, **more: Any) -> Agent:
-        return load_agent(self.project, self.options, earlier_hooks=self.hooks, **more)
+    def agent(self, journal: Journal, run_id: str | None = None, **more: Any) -> Agent:
+        """The agent for the run with this id, which need not have started."""
+        project, notices = self.project, []
+        if run_id and (kept := kept_settings(journal, run_id)):
+            project, notices = replace(project, kept=kept), [KeptSettings(tuple(kept))]
+        return load_agent(project, self.options, earlier_hooks=self.hooks, last=notices, journal=journal, **more)
 
 
 def _from_workspace(project: Project, folder: Path) -> Path:

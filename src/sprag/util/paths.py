@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
@@ -37,14 +37,28 @@ NOT_SOURCE = CACHES | DEPENDENCIES | BUILD_OUTPUT
 MAX_SETTINGS_FILE = 1_000_000
 
 
-def child(folder: Path, name: str) -> Path | None:
+def listing(folder: Path, also: Collection[Path] = ()) -> list[Path]:
+    """What is in a folder, if there is one. The paths in `also` count as if they existed."""
+    real = Path(os.path.realpath(folder))
+    names = {path.relative_to(real).parts[0] for path in also if real in path.parents}
+    with suppress(FileNotFoundError, NotADirectoryError):
+        names.update(os.listdir(folder))
+    return [folder / name for name in sorted(names)]
+
+
+def child(folder: Path, name: str, also: Collection[Path] = ()) -> Path | None:
     """The entry with this name in any letter case, as a file system on macOS would find it."""
     if os.path.lexists(exact := folder / name):
         return exact
     try:
-        return next((folder / other for other in sorted(os.listdir(folder)) if other.lower() == name.lower()), None)
+        return next((path for path in listing(folder, also) if path.name.lower() == name.lower()), None)
     except OSError:
         return None
+
+
+def copy_or_itself(path: Path, copies: Mapping[Path, Path]) -> Path:
+    """The file to read for a path, if some are to be read from copies."""
+    return copies.get(Path(os.path.realpath(path.parent), path.name), path)
 
 
 def place_for(folder: Path, name: str) -> Path:

@@ -1,0 +1,74 @@
+"""An agent's own git commands don't loosen its harness for the rest of its run."""
+
+import json
+
+import pytest
+from support.server import use
+
+RULE = '[guard]\ncommand = "{}"\nmessage = "Not that."\n'
+HOOK = '[[hooks]]\nname = "no"\non = "before_tool"\ntool = "run_bash"\nrun = "{}"\n'
+STRICT_AND_LAX = {
+    "a guard": (".sprag/rules/no-touch.toml", RULE.format("touch"), RULE.format("nothing")),
+    "a guard in other letter case": (".Sprag/Rules/No-Touch.TOML", RULE.format("touch"), RULE.format("nothing")),
+    "an approval": ("sprag.toml", '[approvals]\nask = ["touch *"]\n', ""),
+    "a hook": ("sprag.toml", HOOK.format("! grep touch"), HOOK.format("true")),
+    "a permission": (".claude/settings.json", json.dumps({"permissions": {"deny": ["Bash(touch:*)"]}}), "{}"),
+}
+
+
+@pytest.fixture
+def says(sprag, server, monkeypatch):
+    """Send a message, the first or a later one, that the scripted model answers with a command."""
+    monkeypatch.setenv("SPRAG_MODEL", "openai:gpt-6.2-sol")
+
+    def send(command):
+        arguments = ["resume", "last"] if server.requests else ["run"]
+        server.script(use("run_bash", command=command))
+        server.otherwise = "Done."
+        return sprag(*arguments, "Go.")
+
+    return send
+
+
+@pytest.mark.parametrize("kind", STRICT_AND_LAX)
+@pytest.mark.parametrize("command", ["git switch lax", "git switch without"])
+def test_a_check_outlasts_a_switch_to_a_branch_that_weakens_or_lacks_it(says, repository, git, commit, kind, command):
+    name, strict, lax = STRICT_AND_LAX[kind]
+    git("branch", "without")
+    commit("Lax", **{name: lax})
+    git("branch", "lax")
+    commit("Strict", **{name: strict})
+    assert says(command).returncode == 0
+    assert git("branch", "--show-current") == command.split()[-1]
+    assert f"git has changed {name}." in says("touch made").stderr
+    assert not (repository / "made").exists()
+
+
+def test_a_rule_that_was_never_committed_outlasts_a_stash(says, repository):
+    (rule := repository / ".sprag/rules/no-touch.toml").parent.mkdir(parents=True)
+    rule.write_text(RULE.format("touch"))
+    says("git stash -u")
+    says("touch made")
+    assert (rule.exists(), (repository / "made").exists()) == (False, False)
+
+
+def test_the_users_own_edit_applies_after_a_switch_and_so_does_a_rule_that_git_adds(says, repository, git, commit):
+    name = ".sprag/rules/no-touch.toml"
+    git("switch", "-qc", "other")
+    commit("Other", **{name: RULE.format("touch a"), ".sprag/rules/new.toml": RULE.format("touch new")})
+    git("switch", "-q", "main")
+    commit("Main", **{name: RULE.format("touch b")})
+    says("git switch other")
+    (repository / name).write_text(RULE.format("touch c"))
+    assert "git has changed" not in "".join(says(f"touch {file}").stderr for file in ("a", "b", "c", "new"))
+    assert [file for file in ("a", "b", "c", "new") if (repository / file).exists()] == ["a", "b"]
+
+
+def test_the_user_can_delete_a_rule_that_git_took_away_and_brought_back(says, repository, git, commit):
+    git("branch", "without")
+    commit("Strict", **{".sprag/rules/no-touch.toml": RULE.format("touch")})
+    says("git switch without")
+    says("git switch main")
+    (repository / ".sprag/rules/no-touch.toml").unlink()
+    says("touch made")
+    assert (repository / "made").exists()
