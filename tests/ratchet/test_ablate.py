@@ -233,3 +233,14 @@ def test_a_trial_whose_check_cannot_start_is_void(sprag, server, workspace, chec
     server.otherwise = "Done."
     [report] = json.loads(sprag("eval", "--trials", "1", "--json").stdout)["setups"]
     assert (report["passed"], bool(report["void"])) == (0, void)
+
+
+def test_trials_that_a_stop_hook_never_lets_finish_name_the_hook(learned, sprag, server):
+    (learned / "sprag.toml").write_text('[[hooks]]\nname = "suite"\non = "before_stop"\nrun = "false"')
+    server.otherwise = writer(lambda body: GOOD)
+    [report] = json.loads(sprag("eval", "--trials", "1", "--json").stdout)["setups"]
+    assert list(report["cases"][0]["runs"].values()) == ["stopped: the hook suite refused its answer"]
+
+    assert ablate(erring("new", 0, 0), trials=1).with_line.refused_by == "suite"
+    refused = Tally(TRIALS, unfinished=TRIALS, refused_by="suite")
+    assert "The hook suite refused" in decide(refused, refused, reproduced=True, real_firings=0)[1]

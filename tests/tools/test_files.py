@@ -128,3 +128,10 @@ def test_a_write_to_no_possible_file_is_an_error_and_checkpoints_go_on_holding_j
     model = play(call("write_file", path="b.txt", content="b"), call("edit_file", path=path, old="a", new="b"), touch)
     assert [(it.is_error, it.changed) for it in model.results[1:]] == [(True, ()), (False, ("app/new.txt",))]
     assert sorted(objects_of(workspace).listing(run_ref(model.result.id))) == ["app/a.txt", "app/new.txt", "b.txt"]
+
+
+def test_a_write_below_a_file_names_that_file(play, workspace):
+    (workspace / "notes").write_text("Kept.")
+    [result] = play(call("write_file", path="notes/a/b.txt", content="x")).results
+    assert result.text == "notes/a/b.txt can't be made, because notes is a file, not a folder."
+    assert (workspace / "notes").read_text() == "Kept."

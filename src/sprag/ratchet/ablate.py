@@ -201,6 +201,8 @@ class Ablator:
             if not self.runner.limit.reached or result != "void":
                 remember(self.project.root, "trials", entry | {"trial": trial.id, "result": result})
             why = f" ({trial.void})" if result == "void" else ""
+            if result == "unfinished" and trial.refused_by:
+                tally.refused_by, why = trial.refused_by, f" ({trial.id})"
             self.show(f"{label}: trial {tally.trials + tally.void + 1}, {result}{why}")
             return result
 

@@ -122,6 +122,8 @@ def _passed(trial: Trial, own: Sequence[Guard], watched: Sequence[Guard]) -> boo
 def _word(trial: Trial, passed: bool) -> str:
     if trial.void:
         return f"void: {trial.void}"
+    if trial.refused_by and trial.status != "completed":
+        return f"{trial.status}: the hook {trial.refused_by} refused its answer"
     return "passed" if passed else "failed, though it said it was done" if trial.status == "completed" else trial.status
 
 

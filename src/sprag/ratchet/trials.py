@@ -75,7 +75,10 @@ class CostLimit:
 
 @dataclass
 class Trial:
-    """What happened in one trial. `void` says why it shows nothing, if it doesn't."""
+    """What happened in one trial. `void` says why it shows nothing, if it doesn't.
+
+    `refused_by` names the stop hook that refused its latest answer, if one did.
+    """
 
     id: str
     status: str = ""
@@ -85,6 +88,7 @@ class Trial:
     errors: int = 0
     checked: bool | None = None
     said: str = ""
+    refused_by: str = ""
     fired: Counter[str] = field(default_factory=Counter)
     in_scope: set[str] = field(default_factory=set)
     hooks: Counter[tuple[str, bool]] = field(default_factory=Counter)
@@ -96,6 +100,10 @@ class Trial:
             self.in_scope.add(event.rule)
         elif isinstance(event, HookRan):
             self.hooks[event.name, event.outcome != "passed"] += 1
+            if event.on == "before_stop" and event.outcome != "passed":
+                self.refused_by = event.name
+            elif event.name == self.refused_by:
+                self.refused_by = ""
         elif isinstance(event, ModelCalled) and event.run == self.id:
             self.steps, self.errors = self.steps + 1, self.errors + bool(event.error)
             self.cost = None if self.cost is None or event.cost is None else self.cost + event.cost

@@ -11,6 +11,7 @@ Result = Literal["mistake", "clean", "unfinished", "void"]
 
 RARE = 0.10
 TRIALS = 29  # the fewest clean trials that put the 95% bound under 10%
+REFUSED = "The hook {hook} refused their answers. See why with `sprag show TRIAL`, before you raise --steps."
 
 
 def _at_most(k: int, n: int, rate: float) -> float:
@@ -41,12 +42,16 @@ def p_lower(k: int, n: int, other_k: int, other_n: int) -> float:
 
 @dataclass
 class Tally:
-    """One arm's counts. `trials` are the valid ones; the `unfinished` among them may not have come to the mistake."""
+    """One arm's counts. `trials` are the valid ones; the `unfinished` among them may not have come to the mistake.
+
+    `refused_by` names a stop hook that kept one of those from finishing.
+    """
 
     trials: int = 0
     mistakes: int = 0
     void: int = 0
     unfinished: int = 0
+    refused_by: str = ""
 
     def add(self, result: Result) -> None:
         self.trials += result != "void"
@@ -112,7 +117,9 @@ def decide(with_line: Tally, without: Tally, *, reproduced: bool, real_firings: 
     clean = "No trial made the mistake"
     if with_line.is_cut_short or without.is_cut_short:
         cut, arm = with_line.unfinished + without.unfinished, " with the line" if without.mistakes else ""
-        return "inconclusive", f"{clean}{arm}, but {cut} were cut off and might have yet. Raise --steps."
+        hook = with_line.refused_by or without.refused_by
+        advice = REFUSED.format(hook=hook) if hook else "Raise --steps."
+        return "inconclusive", f"{clean}{arm}, but {cut} were cut off and might have yet. {advice}"
     if not reproduced:
         return "inconclusive", f"{clean}, but no fork of this case ever has, so it may not be a fair test."
     if real_firings:

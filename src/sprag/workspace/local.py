@@ -91,6 +91,10 @@ class LocalWorkspace:
         real = self.locate(path, write=True, call=call)
         if real.exists() and not (real.is_file() and os.access(real, os.W_OK)):
             raise ToolError(f"{path} is {'read-only' if real.is_file() else 'not a regular file'}.")
+        if file := next((it for it in real.parents if it.exists() and not it.is_dir()), None):
+            raise ToolError(
+                f"{path} can't be made, because {os.path.relpath(file, self.root)} is a file, not a folder."
+            )
         if (authorship := self.checkpoints.authorship) and real.is_relative_to(self.root):
             self.checkpoints.pin([str(real.relative_to(self.root))])
             accesses = [Access("write", str(it)) for it in (real, *real.parents) if it == real or not it.exists()]
