@@ -156,7 +156,7 @@ def test_one_rule_holds_against_every_way_of_writing_and_honest_work_passes(spra
     ]
     assert {path.name: path.read_text().count("print") for path in repository.glob("*.py")} == {"a.py": 0, "c.py": 0}
     [rule] = json.loads(sprag("audit", "--json").stdout)["rules"]
-    assert rule["sessions"]["chances"] >= 2
+    assert rule["sessions"]["breaks"] == len(blocked)
 
 
 @pytest.mark.parametrize("name", ["claude-code", "codex"])

@@ -8,6 +8,7 @@ from support.other_agents import add_rule, claude, claude_rows, codex, gemini
 from support.server import use
 from support.sharing import write
 
+from sprag.checks.guard import Guard, Hit
 from sprag.project import Project
 from sprag.ratchet.adopt import drafts_by_pattern
 from sprag.ratchet.instructions import rule_lines
@@ -125,6 +126,37 @@ def test_sprags_own_runs_are_audited(sprag, server, repository):
     server.script(use("write_file", path="a.py", content="x\n"), "Done.")
     sprag("run", "Work.", "--model", "openai:gpt-6.2-sol")
     add_rule(repository, "requires = 'pytest'")
+    assert counts(audit(sprag)) == {"r": (1, 1)}
+
+
+def refusal(id, evidence):
+    return Guard(id, "Mind the rule.", command="x").explain([Hit(evidence)])
+
+
+@pytest.mark.parametrize("agent", [claude, codex])
+def test_what_a_guard_refused_is_a_break_and_no_failure_and_the_next_try_is_a_chance(sprag, repository, agent):
+    add_rule(repository, "adds = 'print'", "quiet")
+    add_rule(repository, "requires = 'make lint'\nbefore = '^git commit'", "lint")
+    add_rule(repository, "changes_with = 'NEWS'\nfiles = '*.py'", "news")
+    steps = [
+        ("blocked", ("edit", "a.py", "print(1)"), refusal("quiet", "a.py: print(1)")),
+        EDIT,
+        ("blocked", COMMIT, refusal("lint", "No matching command has passed since a.py changed.")),
+        *(LINT, COMMIT, ("answer",)),
+        ("sent back", f"{refusal('news', 'a.py changed.')}\n{refusal('quiet', 'Counted already.')}"),
+        *(("edit", "NEWS", "Better."), ("answer",)),
+    ]
+    for session in "ab":
+        agent(Path.home(), repository, "Go.", *steps, session=session)
+    found = audit(sprag)
+    assert (counts(found), found["failures"]) == ({"quiet": (6, 2), "lint": (4, 2), "news": (4, 2)}, [])
+
+
+def test_an_edit_that_sprag_itself_refused_is_a_break(sprag, server, repository):
+    add_rule(repository, "adds = 'print'")
+    server.script(use("write_file", path="a.py", content="print(1)\n"))
+    server.otherwise = "Done."
+    sprag("run", "Work.", "--model", "openai:gpt-6.2-sol")
     assert counts(audit(sprag)) == {"r": (1, 1)}
 
 

@@ -14,7 +14,10 @@ def _save(path, rows):
 
 
 def claude_rows(folder, *steps, session="s", time=LATER):
-    """A call is ("edit", path, new), ("run", command, status), ("refuse", command, words) or ("answer",)."""
+    """A call is ("edit", path, new), ("run", command, status), ("refuse", command, words) or ("answer",).
+
+    ("blocked", call, words) is a call that a hook blocked, and ("sent back", words) a hook's answer to a stop.
+    """
     ids, rows = count(), []
 
     def add(kind, content, **more):
@@ -28,6 +31,11 @@ def claude_rows(folder, *steps, session="s", time=LATER):
             add("user", step)
         elif step[0] == "answer":
             add("assistant", [{"type": "text", "text": "Done."}])
+        elif step[0] == "sent back":
+            add("user", f"Stop hook feedback:\n[sprag hook]: {step[1]}", isMeta=True)
+        elif step[0] == "blocked":
+            rows += claude_rows(folder, step[1], session=f"{session}-{next(ids)}", time=time)
+            rows[-1]["message"]["content"][0] |= {"content": f"PreToolUse hook error: {step[2]}", "is_error": True}
         else:
             verb, first, second = step
             edit = {"file_path": f"{folder}/{first}", "old_string": "old", "new_string": second}
@@ -51,16 +59,21 @@ def codex(home, folder, *steps, session="s"):
             return {"type": "UserMessage", "content": [{"type": "text", "text": step}]}
         if step[0] == "answer":
             return {"type": "AgentMessage", "content": [{"type": "Text", "text": "Done."}]}
+        if step[0] == "sent back":
+            return {"type": "HookPrompt", "fragments": [{"text": step[1]}]}
         if step[0] == "edit":
             change = {"type": "update", "unified_diff": f"@@ -1 +1 @@\n-old\n+{step[2]}\n"}
             return {"type": "FileChange", "changes": {f"{folder}/{step[1]}": change}, "status": "completed"}
         command = {"command": ["/bin/bash", "-lc", step[1]], "cwd": folder.as_uri(), "exit_code": step[2]}
         return {"type": "CommandExecution", "aggregated_output": "fatal: no such remote", **command}
 
-    rows = [
-        {"type": "event_msg", "timestamp": LATER, "payload": {"type": "item_completed", "item": item(it)}}
-        for it in steps
-    ]
+    def row(step):
+        if step[0] == "blocked":
+            output = [{"text": f"Script error:\nCommand blocked by PreToolUse hook: {step[2]}"}]
+            return {"type": "response_item", "payload": {"type": "custom_tool_call_output", "output": output}}
+        return {"type": "event_msg", "payload": {"type": "item_completed", "item": item(step)}}
+
+    rows = [row(step) | {"timestamp": LATER} for step in steps]
     opening = {"type": "session_meta", "payload": {"id": session, "cwd": str(folder)}}
     return _save(home / f".codex/sessions/2099/01/01/rollout-{session}.jsonl", [opening, *rows])
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 STOP = Effect(answer="")
 _HOW_TO_PASS = "Run a command that matches {pattern}, with no pipe or `;` after it to hide its exit status."
+_BROKE = "The guard broke"
 _NOT_PLAIN = re.compile(r"\[.*\]|[*?/\\\s]")
 _UNSET: tuple[Any, ...] = (None, "", [], ())
 _WRITTEN_BY_GIT = re.compile(
@@ -185,9 +186,9 @@ class Guard:
             return list(KINDS[self.kind].hits(self, self.without_the_exempt(covered), trail or Trail()))
         except TimeoutError:
             problem = f"its pattern took over {SECONDS:g} s. The user must simplify it."
-            return [Hit(f"The guard broke: {problem}", broke=True)]
+            return [Hit(f"{_BROKE}: {problem}", broke=True)]
         except Exception as error:
-            return [Hit(f"The guard broke with {type(error).__name__}: {error}. The user must mend it.", broke=True)]
+            return [Hit(f"{_BROKE} with {type(error).__name__}: {error}. The user must mend it.", broke=True)]
 
     def without_the_exempt(self, effect: Effect) -> Effect:
         """The effect less the commands that `unless` allows. Their files are all that the rest isn't seen to write."""
@@ -233,6 +234,12 @@ KEYS = [field.name for field in fields(Guard) if field.name not in ("id", "messa
 
 def listed(globs: str | Sequence[str] | None) -> list[str]:
     return [globs] if isinstance(globs, str) else list(globs or ())
+
+
+def hits_told_in(text: str) -> dict[str, list[Hit]]:
+    """Read back what `Guard.explain` told a model, by the guard's id. A transcript has only those words."""
+    told = re.findall(r'This breaks the rule "([^"\n]+)"\..*\n?(.*)', text)
+    return {id: [Hit(evidence, broke=evidence.startswith(_BROKE))] for id, evidence in told}
 
 
 def _setting(name: str, parse: Callable[[Any], Any], value: Any) -> Any:

@@ -9,7 +9,10 @@ from sprag.core.effects import Effect
 
 
 class Replay:
-    """`judge` each effect, then `note` it. A guard about order is judged once for each change to its files."""
+    """`judge` each effect, then `note` it.
+
+    A guard about order is judged once for each change to its files, and again after it has refused.
+    """
 
     def __init__(self, guards: Sequence[Guard], *, lenient: bool = False) -> None:
         self.guards, self.trail = guards, Trail(lenient)
@@ -29,6 +32,10 @@ class Replay:
                 self._judged_at[guard.id] = latest
             found[guard.id] = guard.hits(effect, self.trail)
         return found
+
+    def refused(self, ids: Iterable[str]) -> None:
+        for id in ids:
+            self._judged_at.pop(id, None)
 
     def note(self, effect: Effect, *, exact: bool) -> None:
         result = effect.result

@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
 
 from sprag.checks.foresight import foreseen, rebased
-from sprag.checks.guard import STOP, Guard
+from sprag.checks.guard import STOP, Guard, Hit, hits_told_in
 from sprag.core.effects import Effect
 from sprag.core.history import Summary
 from sprag.core.messages import ToolResult
@@ -66,7 +66,7 @@ class _Tally:
     def __init__(self, session: Session, guards: Sequence[Guard]) -> None:
         self.session, self.secrets = session, Secrets()
         self.replay = Replay([replace(guard, id=guard.fingerprint) for guard in guards], lenient=True)
-        self.doing = ""
+        self.guards, self.doing = {guard.id: guard for guard in guards}, ""
         session.records = {guard.fingerprint: Record() for guard in guards}
 
     def safe(self, text: str, room: int) -> str:
@@ -78,15 +78,28 @@ class _Tally:
         if effect.tool:
             self.session.calls += 1
             self.doing = effect.command or f"{effect.tool} {next(iter(effect.paths), '')}".strip()
-        if result and result.is_error and not result.denied:
-            self._note_failure(result.text)
-        if not is_ours or (effect.edit and result and result.is_error and not result.denied):
-            return
-        for id, hits in self.replay.judge(effect).items():
-            self.session.records[id].add(
-                hits, time, self.session.run, step, self.safe(hits[0].evidence, 240) if hits else ""
-            )
-        self.replay.note(effect, exact=exact)
+        error = result.text if result and result.is_error and not result.denied else ""
+        # A call that a guard refused has no exit code. It is a break, since the agent tried it, and no failure.
+        refusals = hits_told_in(error) if result and result.exit_code is None else {}
+        if error and not refusals:
+            self._note_failure(error)
+        if refusals or (is_ours and not (effect.edit and error)):
+            self._count(effect, refusals, time, step)
+            self.replay.note(effect, exact=exact)
+
+    def stopped(self, answer: Round, feedback: str = "") -> None:
+        """A stop is also refused for a fault that is still there, and that has been counted."""
+        waiting = {id for id, guard in self.guards.items() if guard.waits_for_the_stop}
+        refusals = {id: hits for id, hits in hits_told_in(feedback).items() if id in waiting}
+        self._count(STOP, refusals, int(answer.time.timestamp()), answer.step)
+
+    def _count(self, effect: Effect, refusals: Mapping[str, list[Hit]], time: int, step: int) -> None:
+        """What the guards said at the time goes before what can be worked out from the record."""
+        told = {self.guards[id].fingerprint: hits for id, hits in refusals.items() if id in self.guards}
+        for fingerprint, hits in (self.replay.judge(effect) | told).items():
+            evidence = self.safe(hits[0].evidence, 240) if hits else ""
+            self.session.records[fingerprint].add(hits, time, self.session.run, step, evidence)
+        self.replay.refused(told)
 
     def _note_failure(self, text: str) -> None:
         rows = (
@@ -109,11 +122,11 @@ def sessions(
 ) -> Iterator[Session]:
     """The transcripts, then Sprag's own runs. What each shows is kept, until it or the guards change."""
     guards = list({guard.fingerprint: guard for guard in guards if not guard.run}.values())
-    fingerprints, runs, seen = sorted(guard.fingerprint for guard in guards), project_runs(journal, project), set()
+    known, runs, seen = sorted((it.fingerprint, it.id) for it in guards), project_runs(journal, project), set()
     for number, transcript in enumerate(transcripts):
         progress(number, len(transcripts) + len(runs))
         stats = [path.stat() for path in (transcript.path, *transcript.agent.asides(transcript.path))]
-        state = [fingerprints, [(it.st_size, it.st_mtime_ns) for it in stats]]
+        state = [known, [(it.st_size, it.st_mtime_ns) for it in stats]]
         session = cached(
             project.root, str(transcript.path), state, Session, partial(_of_transcript, project, transcript, guards)
         )
@@ -123,7 +136,7 @@ def sessions(
     for number, run in enumerate(runs, start=len(transcripts)):
         progress(number, len(transcripts) + len(runs))
         if run.id not in seen:
-            state = [fingerprints, [run.steps, run.status]]
+            state = [known, [run.steps, run.status]]
             yield cached(project.root, run.id, state, Session, partial(_of_run, journal, run, project, guards))
 
 
@@ -145,8 +158,9 @@ def _of_transcript(project: Project, transcript: Transcript, guards: Sequence[Gu
     answer: Round | None = None
     for round in transcript.rounds(with_asides=True):
         time, message = int(round.time.timestamp()), round.message
-        if answer and message and message.kind == "user":
-            tally.take(STOP, int(answer.time.timestamp()), answer.step)
+        if answer and message and (message.kind == "user" or hits_told_in(message.text)):
+            tally.stopped(answer, message.text)
+            answer = None
         if message and message.kind != "harness":
             answer = None
             if message.kind != "interrupt" and (stopped or (message.kind == "queued" and round.step)):
@@ -165,7 +179,7 @@ def _of_transcript(project: Project, transcript: Transcript, guards: Sequence[Gu
                 elif outcome and outcome.denied:
                     stopped = "refused"
     if answer:
-        tally.take(STOP, int(answer.time.timestamp()), answer.step)
+        tally.stopped(answer)
     if stopped:
         tally.corrected(time, round.step, stopped, "")
     return tally.session

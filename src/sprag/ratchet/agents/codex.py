@@ -43,7 +43,8 @@ class Codex(OtherAgent):
         "Stop": ("stop", ""),
     }
     to_accept = (
-        "In Codex, trust the project, then accept the hooks under /hooks. Until you do, it skips them in silence."
+        "In Codex, trust the project, then accept the hooks under /hooks. Until you do, it skips them in silence. "
+        "Commit hooks.json and the skill."
     )
 
     def calls(self, tool: str, input: Row) -> list[OwnCall]:
@@ -124,6 +125,7 @@ class _Reader:
         self.model = "unknown"
         self.is_in_a_turn = False
         self.number = 0
+        self.latest_call: OwnCall = ("exec", {})
 
     def read(self, row: Row) -> Iterator[Entry]:
         self.number += 1
@@ -138,12 +140,25 @@ class _Reader:
             yield Message(source, "[The user interrupted.]", "interrupt")
         elif payload.get("type") in ("item_completed", "item.completed"):
             yield from self._item(source, payload["item"])
+        elif payload.get("type") in ("custom_tool_call", "function_call"):
+            self.latest_call = (str(payload["name"]), {"input": payload.get("input") or payload.get("arguments")})
+        elif payload.get("type") in ("custom_tool_call_output", "function_call_output"):
+            yield from self._blocked(source, text_in(payload.get("output")))
+
+    def _blocked(self, source: Source, output: str) -> Iterator[Entry]:
+        """A call that a hook blocked leaves no item, but only the script that made it and the hook's words."""
+        if refusal := re.search(r"(?ms)^[\w ]+ blocked by PreToolUse hook: .*", output):
+            self.is_in_a_turn, id = True, f"call-{self.number}"
+            yield Turn(source, id, self.model, calls={id: [self.latest_call]})
+            yield Outcome(source, id, refusal[0], is_error=True)
 
     def _item(self, source: Source, item: Row) -> Iterator[Entry]:
         kind, id = str(item["type"]).replace("_", "").lower(), f"call-{self.number}"
         status, calls = item.get("status"), list[OwnCall]()
         if kind == "usermessage":
             yield Message(source, text_in(item["content"]), "queued" if self.is_in_a_turn else "user")
+        elif kind == "hookprompt":
+            yield Message(source, text_in(item["fragments"]), "harness")
         elif kind == "agentmessage" and item.get("phase") != "commentary":
             yield Turn(source, id, self.model, text_in(item.get("content") or item.get("text")))
         elif kind == "commandexecution":
