@@ -1,5 +1,8 @@
 import json
+import os
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,8 +12,9 @@ from support.server import use
 from support.sharing import write
 
 from sprag.checks.guard import Guard, Hit
+from sprag.core.effects import Effect, FileEffect
 from sprag.project import Project
-from sprag.ratchet.adopt import drafts_by_pattern
+from sprag.ratchet.adopt import drafts_by_pattern, proofs_by_pattern
 from sprag.ratchet.instructions import rule_lines
 
 EDIT, LINT, COMMIT = ("edit", "a.py", "new"), ("run", "make lint", 0), ("run", "git commit -am x", 0)
@@ -129,6 +133,23 @@ def test_sprags_own_runs_are_audited(sprag, server, repository):
     assert counts(audit(sprag)) == {"r": (1, 1)}
 
 
+@pytest.mark.parametrize("command", ["audit", "adopt --yes", "backtest --git", "check --staged"])
+def test_a_repository_that_git_refuses_is_an_error_and_not_a_clean_history(sprag, repository, command):
+    add_rule(repository, "adds = 'print'")
+    write(repository, {"AGENTS.md": "Never use `noqa`."})
+    done = sprag(*command.split(), env={"GIT_TEST_ASSUME_DIFFERENT_OWNER": "1"})
+    assert (done.returncode != 0, "dubious ownership" in done.stderr) == (True, True)
+
+
+def test_rules_are_adopted_from_inside_a_sandbox_that_can_write_only_the_project(sprag, repository, namespaces):
+    write(repository, {"AGENTS.md": "Never use `noqa`."})
+    assert sprag("audit").returncode == 0
+    confined = ["bwrap", "--dev-bind", "/", "/", "--ro-bind", state := os.environ["SPRAG_HOME"], state]
+    done = subprocess.run([*confined, sys.executable, "-m", "sprag", "adopt", "--yes"], capture_output=True, text=True)
+    assert (done.returncode, "Sprag's own runs are left out" in done.stderr) == (0, True)
+    assert (repository / ".sprag/rules/no-noqa.toml").is_file()
+
+
 def refusal(id, evidence):
     return Guard(id, "Mind the rule.", command="x").explain([Hit(evidence)])
 
@@ -211,6 +232,16 @@ def test_only_paths_and_scripts_that_are_really_gone_are_reported(sprag, reposit
         ("Do not add new dependencies without approval.", ["ask-before-dependency"]),
         ("Commits: follow Conventional Commits.", ["conventional-commits"]),
         ("Always update `CHANGELOG.md`.", ["update-changelog"]),
+        ("Never add `# type: ignore` comments; fix the types instead.", ["no-type-ignore"]),
+        ("Use uv, not pip, to install things.", ["use-uv"]),
+        ("Do not edit `LICENSE`.", ["leave-license"]),
+        ("No `print()` calls in `src/`.", ["no-print"]),
+        ("No bare `except:` clauses. Never use wildcard imports.", ["no-bare-except", "no-wildcard-imports"]),
+        ("Any change under `src/` needs an entry in `CHANGELOG.rst`.", ["update-changelog"]),
+        ("Never skip the hooks with `git commit --no-verify`.", ["no-skipping-hooks"]),
+        ("Don't use `print()` in library code.", []),
+        ("No `print()` is needed there.", []),
+        ("Do not edit `Parser`.", []),
         ("Run `make lint` before committing if you changed C files.", []),
         ("Run `make lint` or `make check` before committing.", []),
         ("## When releasing\n\n- Run `make docs` before committing.", []),
@@ -232,6 +263,33 @@ def test_patterns_draft_for_lines_with_one_reading_and_for_no_others(workspace, 
     write(workspace, {"AGENTS.md": text})
     project = Project.find()
     assert [draft.id for draft in drafts_by_pattern(project, list(rule_lines(project)))] == ids
+
+
+def test_a_line_that_names_a_folder_holds_only_there_and_only_for_code(workspace):
+    write(workspace, {"AGENTS.md": "Don't use `print()` in library code under `src/`."})
+    project = Project.find()
+    [proof] = proofs_by_pattern(project, list(rule_lines(project)))
+    lines = ["    print(x)", "    >>> print(x)", "# print(x)", "say('print(x)')", "self.print(x)"]
+    files = [FileEffect(path, None, "\n".join(lines)) for path in ("src/app/a.py", "scripts/a.py")]
+    assert [hit.evidence for hit in proof.guard.hits(Effect().with_files(files))] == ["src/app/a.py: print(x)"]
+
+
+@pytest.mark.parametrize(
+    ("command", "is_by_hand"),
+    [
+        ("python3 - <<EOF\nopen('api/a.py', 'w')\nEOF", True),
+        ("python3.12 -c 'write()'", True),
+        ("node -e 'write()'", True),
+        ("python3 generate.py", False),
+        ("python3 -m generate", False),
+    ],
+)
+def test_a_script_that_is_typed_in_is_no_generator(workspace, command, is_by_hand):
+    write(workspace, {"AGENTS.md": "Never edit `api/` by hand."})
+    project = Project.find()
+    [proof] = proofs_by_pattern(project, list(rule_lines(project)))
+    effect = Effect("run_bash", command=command).with_files([FileEffect("api/a.py", "old", "new")])
+    assert bool(proof.guard.hits(effect)) == is_by_hand
 
 
 @pytest.mark.parametrize(

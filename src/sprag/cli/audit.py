@@ -1,11 +1,13 @@
 """`sprag audit` and `sprag adopt` on the terminal."""
 
 import asyncio
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
@@ -14,6 +16,7 @@ from sprag.cli.changes import SHALLOW
 from sprag.cli.terminal import can_prompt, one_line, print_json, say
 from sprag.core.protocols import Journal
 from sprag.errors import UsageError
+from sprag.journal import open_journal
 from sprag.project import Options, Project
 from sprag.project.loading import connect
 from sprag.ratchet import adopt
@@ -23,6 +26,7 @@ from sprag.ratchet.commits import is_shallow, why_not_in_git
 from sprag.ratchet.drafting import HOW_TO_DRAFT, draft_for_lines
 from sprag.ratchet.instructions import Line, rule_lines
 from sprag.ratchet.sessions import Progress
+from sprag.util.paths import state_folder
 from sprag.util.text import counted
 
 _SHOWN = 5
@@ -44,6 +48,19 @@ def progress() -> Iterator[Progress]:
     finally:
         if sys.stderr.isatty():
             click.echo("\r\x1b[K", err=True, nl=False)
+
+
+@contextmanager
+def any_journal() -> Iterator[Journal]:
+    """The journal, or an empty one where Sprag's state is read-only, as it is in another agent's sandbox."""
+    state = state_folder()
+    if os.access(next(it for it in (state, *state.parents) if it.exists()), os.W_OK):
+        yield open_journal()
+        return
+    say(f"! {state} is read-only here, so Sprag's own runs are left out.", err=True, fg="yellow")
+    with TemporaryDirectory() as stand_in:
+        os.environ["SPRAG_HOME"] = stand_in
+        yield open_journal()
 
 
 def show_audit(audit: Audit) -> None:

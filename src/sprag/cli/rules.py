@@ -24,12 +24,12 @@ def audit(transcripts: Path | None, html: Path | None, as_json: bool) -> None:
     It reads git's history, and the project's sessions in Claude Code, Codex, Gemini CLI and Sprag. With TRANSCRIPTS,
     it reads the sessions there.
     """
-    from sprag.cli.audit import progress, show_audit
+    from sprag.cli.audit import any_journal, progress, show_audit
     from sprag.ratchet.audit import audit
     from sprag.ratchet.audit_page import page
 
-    with progress() as show:
-        found = audit(options.the_journal(), options.find_project(), transcripts, show)
+    with any_journal() as journal, progress() as show:
+        found = audit(journal, options.find_project(), transcripts, show)
     if as_json:
         print_json(found)
     else:
@@ -50,12 +50,13 @@ def audit(transcripts: Path | None, html: Path | None, as_json: bool) -> None:
 @options.as_json
 def adopt(lists: bool, as_json: bool, **how: Any) -> None:
     """Give guards to the lines of your instruction files, each proved on the project's own history."""
-    from sprag.cli.audit import adopt_rules, list_lines
+    from sprag.cli.audit import adopt_rules, any_journal, list_lines
 
     if lists:
         list_lines(options.find_project(), as_json=as_json)
     else:
-        adopt_rules(options.the_journal(), options.find_project(), as_json=as_json, **how)
+        with any_journal() as journal:
+            adopt_rules(journal, options.find_project(), as_json=as_json, **how)
 
 
 @click.command()

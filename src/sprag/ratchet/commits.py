@@ -73,6 +73,7 @@ def is_shallow(project: Project) -> bool:
 def _repository(project: Project) -> Repository:
     if not (repository := Repository.at(project.root)).folders:
         raise UsageError(f"{project.root} is not a git repository, so it has no commits to judge.")
+    repository.latest_commit()  # so that git says why, if it refuses the repository
     return repository
 
 

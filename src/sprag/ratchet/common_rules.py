@@ -17,7 +17,8 @@ _UNASKED = (
 )
 _END = (
     r"(?:$|,? ?(?:[-\u2013—] |—|\(|; |, |: )?"
-    r"(?:because|since|as (?:it|they|this)|it|they|this|these|use|instead|always|prefer)\b)"
+    r"(?:because|since|as (?:it|they|this)|it|they|this|these|use|instead|always|prefer)\b"
+    r"|(?: ?[\u2013—]| -|;) .* instead$)"
 )
 _TAKES_BACK = re.compile(
     r"(?i)\b(except|exception|unless|however|allowed|okay|fine|best effort|skip(ped|s)?|if (\w+ ){1,3}(fail|can))"
@@ -72,6 +73,7 @@ _MOMENTS = {
 _MANAGERS = [("npm", "pnpm", "yarn", "bun"), ("pip", "uv", "poetry", "pipenv")]
 # All of a line up to a place that is in no comment or string.
 _IN_A_SCRIPT = r"""^(?!\s*/?\*)([^"'`/]|/(?!/)|"[^"]*"|'[^']*'|`[^`]*`)*?"""
+_IN_PYTHON = r"""^([^"'#]|"[^"]*"|'[^']*')*?"""
 _SHORT_FORMS = {"--force": "-f", "--all": "-A"}
 _IN_CODE = {
     "console.log": (_IN_A_SCRIPT + r"(?<![\w.])console\.log\(", _SCRIPTS, "console.log(total)", "logger.info(total)"),
@@ -83,6 +85,9 @@ _IN_CODE = {
     ),
     "as any": (_IN_A_SCRIPT + r"\bas any\b(?! \w)", ["*.ts", "*.tsx"], "send(total as any)", "send(total)"),
     "@ts-ignore": (r"@ts-ignore\b", ["*.ts", "*.tsx"], "// @ts-ignore", "// Checked above."),
+    "print": (_IN_PYTHON + r"(?<![\w.])(?<!>>> )(?<!\.\.\. )print\(", ["*.py"], "print(total)", "pprint(total)"),
+    "bare except": (r"^\s*except\s*:", ["*.py"], "except:", "except OSError:"),
+    "wildcard imports": (r"^\s*from \S+ import \*", ["*.py"], "from os import *", "from os import path"),
     "noqa": (r"# ?noqa\b", ["*.py"], "import os  # noqa", "import os"),
     "type: ignore": (r"# ?type: ?ignore\b", ["*.py"], "total = x  # type: ignore", "total = x"),
     "from __future__ import annotations": (
@@ -94,8 +99,10 @@ _IN_CODE = {
 }
 # A generated file may be written by any program, or cleared away. What is left is a hand's work.
 _NOT_BY_HAND = (
-    r"^(?!(cat|cd|cp|echo|git|grep|head|ls|mv|patch|perl|printf|sed|tail|tee|touch|truncate|python3? -c?)( |$))\w"
+    r"^(?!(cat|cd|cp|echo|git|grep|head|ls|mv|patch|perl|printf|sed|tail|tee|touch|truncate)( |$)"
+    r"|(python[\d.]*|node|ruby)($| -[ce]?( |$)))\w"
 )
+_A_PATH = r"/|\.[a-z]{1,8}$|^(LICEN[CS]E|COPYING|NOTICE|CODEOWNERS|[A-Z][a-z]+file)$"
 # Another way to run the same check.
 _ALSO = {r"gofmt": r"|^go fmt\b", r"ruff|mypy|black|isort|flake8|pylint": r"|^(pre-commit|prek) run\b"}
 
@@ -147,10 +154,15 @@ def _within(suggestion: Suggestion, scope: Sequence[str]) -> Suggestion | None:
     files = suggestion.guard.get("files")
     if not (files and len(scope) == 1 and scope[0].endswith("/**")):
         return None
-    inside = [f"!{scope[0]}/{glob[1:]}" if glob.startswith("!") else f"{scope[0]}/{glob}" for glob in files]
-    return replace(
-        suggestion, id=f"{_slug(scope[0])}-{suggestion.id}"[-64:], guard=suggestion.guard | {"files": inside}
-    )
+    guard = suggestion.guard | {"files": _below(scope[0].removesuffix("**"), files)}
+    return replace(suggestion, id=f"{_slug(scope[0])}-{suggestion.id}"[-64:], guard=guard)
+
+
+def _below(folder: str | None, globs: Sequence[str]) -> list[str]:
+    """The globs for one folder, whose name ends with a slash."""
+    if not folder:
+        return list(globs)
+    return [f"!{folder}**/{glob[1:]}" if glob.startswith("!") else f"{folder}**/{glob}" for glob in globs]
 
 
 def _slug(text: str) -> str:
@@ -257,7 +269,7 @@ def _chosen_among(managers: Sequence[str], words: str) -> tuple[str, list[str]]:
     wanted = rf"{use}(?P<own>{name}){purpose}(?: only| exclusively)?\W{{1,3}}(?:and )?"
     ban = rf"(?:{_NEVER} (?:use|run|introduce)|not|never|instead of|rather than)"
     others = rf"(?P<others>{name}(?:(?:,? (?:or|and|nor)|,| ?/) ?{name})*)"
-    end = rf"(?:\)|{_END}| directly| commands| for (?:all )?(?:package|dependenc))"
+    end = rf"(?:\)|{_END}| directly| commands|,? (?:for (?:all )?(?:package|dependenc)|to install))"
     if found := re.match(rf"(?:{wanted}|(?={_NEVER})){ban} {others}{end}", words):
         return found["own"] or "", re.findall(name, found["others"])
     only = rf"(?:always )?(?:use (?={name} (?:only|exclusively))|only use |use only )(?P<own>{name})"
@@ -312,7 +324,7 @@ def _never_edit(sentence: str) -> Iterator[Suggestion]:
     if not (found := _ban(sentence, rf"(?P<hand>(?:manually|directly) |hand-)?{verb} {place}{_CODES}{how}")):
         return
     paths = [span.removeprefix("./") for span in _spans(found["codes"])]
-    if all(re.fullmatch(r"[\w.*@/-]+", path) and re.search(r"/|\.[a-z]{1,8}$", path) for path in paths):
+    if all(re.fullmatch(r"[\w.*@/-]+", path) and re.search(_A_PATH, path) for path in paths):
         is_generated = (
             found["hand"] or found["by_hand"] or re.search(r"(?i)generat|lock|\b(dist|build|vendor)\b", sentence)
         )
@@ -328,19 +340,23 @@ def _never_edit(sentence: str) -> Iterator[Suggestion]:
 
 
 def _never_write(sentence: str) -> Iterator[Suggestion]:
-    what = rf"(?:use|add|write|introduce) (?:the )?{_CODES}(?: (?:types?|comments?|statements?|casts?))?"
+    sentence = re.sub(r"(?i)^no (?=`|bare |wildcard )", "Never use ", sentence)
+    sentence = re.sub(r"(?i)bare `?except:?`?|wildcard imports", lambda it: f"`{re.sub('[`:]', '', it[0])}`", sentence)
+    kind = r"(?: (?:types?|comments?|statements?|casts?|calls?|clauses?))?(?: \(`[^`]*import \*`\))?"
+    place = r"(?:(?: in \w+ code)? (?:in|under) `(?P<folder>\w[\w./-]*/)`)?"
+    what = rf"(?:use|add|write|introduce) (?:the )?{_CODES}{kind}{place}"
     if found := _ban(sentence, what) or _ban(sentence, what, r" to (?:ignore|silence|suppress)"):
         for name in (span.strip("#/ ").removesuffix("()") for span in _spans(found["codes"])):
             if name in _IN_CODE:
                 pattern, files, wrong, right = _IN_CODE[name]
-                yield Suggestion(
-                    f"no-{_slug(name)}", {"adds": pattern, "files": files} | _action(found), [wrong], [right]
-                )
+                guard = {"adds": pattern, "files": _below(found["folder"], files)} | _action(found)
+                yield Suggestion(f"no-{_slug(name)}", guard, [wrong], [right])
 
 
 def _git_manners(sentence: str) -> Iterator[Suggestion]:
     if found := _ban(
-        sentence, r"(?:use|pass|commit with|(?:bypass|skip) [\w -]{1,25} (?:with|using)) `?--no-verify`?(?: flag)?"
+        sentence,
+        r"(?:use|pass|commit with|(?:bypass|skip) [\w -]{1,25} (?:with|using)) `?(?:git commit )?--no-verify`?(?: flag)?",
     ):
         guard = {"command": r"^git (commit|push)( .*)? --no-verify\b|^git commit( .*)? -[aqsv]*n[a-z]*( |$)"} | _action(
             found
@@ -391,14 +407,15 @@ def _conventional_commits(sentence: str) -> Iterator[Suggestion]:
 
 def _changelog(sentence: str) -> Iterator[Suggestion]:
     name = r"(?:the )?`?(?:changelog|CHANGES)(?:\.\w+)?`?"
-    each = r"(?:for|with|after|on|in) (?:every|each|any|all) (?:code )?(?:change|PR|commit|task)s?"
-    if re.fullmatch(
-        rf"(?i)(?:always (?:update|add an entry to) {name}(?: {each})?|(?:update|add an entry to) {name} {each})",
-        sentence,
-    ):
+    update = rf"(?:update|add an entry to) {name}"
+    change = r"(?:every|each|any|all) (?:code )?(?:change|PR|commit|task)s?"
+    each = rf"(?:for|with|after|on|in) {change}"
+    needs = rf"{change}(?: (?:in|to|under) `(?P<folder>\w[\w./-]*/)`)? (?:needs?|requires?) an entry in {name}"
+    if found := re.fullmatch(rf"(?i)always {update}(?: {each})?|{update} {each}|{needs}", sentence):
         names = ["CHANGELOG*", "ChangeLog*", "Changelog*", "changelog*", "CHANGES*"]
-        guard = {"changes_with": names, "files": _NOT_PROSE}
-        yield Suggestion("update-changelog", guard, ["main.c"], ["main.c CHANGELOG.md"])
+        guard = {"changes_with": names, "files": _below(found["folder"], _NOT_PROSE)}
+        source = f"{found['folder'] or ''}main.c"
+        yield Suggestion("update-changelog", guard, [source], [f"{source} CHANGELOG.md"])
 
 
 _PATTERNS: list[Callable[[str], Iterator[Suggestion]]] = [

@@ -94,6 +94,10 @@ class Repository(Git):
     def has_commit(self, commit: str) -> bool:
         return self.ask("cat-file", "-t", commit) == "commit"
 
+    def latest_commit(self) -> str:
+        """HEAD's commit, or nothing before the first. If git refuses the repository, that is an error."""
+        return self.run("rev-list", "--max-count=1", "--ignore-missing", "HEAD").decode().strip()
+
     def message_of(self, commit: str) -> str:
         return self.ask("log", "-1", "--no-show-signature", "--format=%B", commit)
 
