@@ -354,10 +354,8 @@ def _never_write(sentence: str) -> Iterator[Suggestion]:
 
 
 def _git_manners(sentence: str) -> Iterator[Suggestion]:
-    if found := _ban(
-        sentence,
-        r"(?:use|pass|commit with|(?:bypass|skip) [\w -]{1,25} (?:with|using)) `?(?:git commit )?--no-verify`?(?: flag)?",
-    ):
+    using = r"(?:use|pass|commit with|(?:bypass|skip) [\w -]{1,25} (?:with|using))"
+    if found := _ban(sentence, rf"{using} `?(?:git commit )?--no-verify`?(?: flag)?"):
         guard = {"command": r"^git (commit|push)( .*)? --no-verify\b|^git commit( .*)? -[aqsv]*n[a-z]*( |$)"} | _action(
             found
         )
