@@ -48,8 +48,10 @@ async def working_copy(run: Run, agent: Agent) -> AsyncIterator[Agent]:
     builds = run.events(WorkspaceBuilt)
 
     # If another worker has had the run since, the copy that is here is out of date.
-    if not (builds and marker.is_file() and marker.read_text() == builds[-1].token):
-        lost = await asyncio.to_thread(_build, copy, stored, workspace)
+    is_current = builds and marker.is_file() and marker.read_text() == builds[-1].token
+    lost = [] if is_current else await asyncio.to_thread(_build, copy, stored, workspace)
+    lent = await asyncio.to_thread(lend_dependencies, original, copy.root)
+    if not is_current:
         marker.write_text(token := secrets.token_hex(8))
         before = run.summary.workspace
         run.record(WorkspaceBuilt(workspace=str(workspace), token=token))
@@ -60,8 +62,7 @@ async def working_copy(run: Run, agent: Agent) -> AsyncIterator[Agent]:
     def resolved(names: Sequence[str | Path]) -> list[Path]:
         return [(original / Path(name).expanduser()).resolve() for name in names]
 
-    read = [*resolved(agent.sandbox.read), *await asyncio.to_thread(lend_dependencies, original, copy.root)]
-    write = resolved(agent.sandbox.write)
+    read, write = [*resolved(agent.sandbox.read), *lent], resolved(agent.sandbox.write)
     yield agent.at(
         workspace, copy.root, replace(agent.sandbox, read=read, write=write, outside=False, original=original)
     )
@@ -78,7 +79,6 @@ def _build(copy: Copy, stored: StoredTree, workspace: Path) -> list[str]:
     tree = stored.project()
     copy.fill({name: entry for name, entry in tree.items() if can_store(name, entry)}, stored)
     copy.share_history(stored.shipped.commit)
-    lend_dependencies(copy.original, copy.root)
     workspace.mkdir(parents=True, exist_ok=True)
     return [os.path.relpath(copy.root / name, workspace) for name, entry in tree.items() if not can_store(name, entry)]
 
