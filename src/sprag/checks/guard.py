@@ -20,7 +20,7 @@ from sprag.shell.executed import commit_messages
 from sprag.shell.line import parse
 from sprag.shell.steps import Step, is_run_by, steps_of
 from sprag.shell.words import unquoted
-from sprag.util.paths import child, listing, matcher, read_document
+from sprag.util.paths import child, matcher, names_in, read_document
 from sprag.util.text import short_hash, some
 
 if TYPE_CHECKING:
@@ -377,7 +377,7 @@ def rule_files(folder: Path, also: Collection[Path] = ()) -> list[Path]:
     """The rules of the project whose `.sprag` is in this folder. The paths in `also` count as if they existed."""
     top = child(folder, ".sprag", also)
     rules = top and child(top, "rules", also)
-    paths = listing(rules, also) if rules else []
+    paths = [rules / name for name in names_in(rules, also)] if rules else []
     return [path for path in paths if path.suffix.lower() == ".toml" and not path.name.startswith(".")]
 
 

@@ -37,13 +37,13 @@ NOT_SOURCE = CACHES | DEPENDENCIES | BUILD_OUTPUT
 MAX_SETTINGS_FILE = 1_000_000
 
 
-def listing(folder: Path, also: Collection[Path] = ()) -> list[Path]:
-    """What is in a folder, if there is one. The paths in `also` count as if they existed."""
-    real = Path(os.path.realpath(folder))
+def names_in(folder: Path, also: Collection[Path] = ()) -> list[str]:
+    """What is in a folder, if there is one. The real paths in `also` count as if they existed."""
+    real = Path(os.path.realpath(folder)) if also else folder
     names = {path.relative_to(real).parts[0] for path in also if real in path.parents}
     with suppress(FileNotFoundError, NotADirectoryError):
         names.update(os.listdir(folder))
-    return [folder / name for name in sorted(names)]
+    return sorted(names)
 
 
 def child(folder: Path, name: str, also: Collection[Path] = ()) -> Path | None:
@@ -51,7 +51,7 @@ def child(folder: Path, name: str, also: Collection[Path] = ()) -> Path | None:
     if os.path.lexists(exact := folder / name):
         return exact
     try:
-        return next((path for path in listing(folder, also) if path.name.lower() == name.lower()), None)
+        return next((folder / other for other in names_in(folder, also) if other.lower() == name.lower()), None)
     except OSError:
         return None
 
