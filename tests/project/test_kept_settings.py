@@ -72,3 +72,44 @@ def test_the_user_can_delete_a_rule_that_git_took_away_and_brought_back(says, re
     (repository / ".sprag/rules/no-touch.toml").unlink()
     says("touch made")
     assert (repository / "made").exists()
+
+
+@pytest.mark.parametrize(
+    ("link", "target", "kind"), [("sprag.toml", "cfg/agent.toml", "an approval"), (".claude", "cfg", "a permission")]
+)
+@pytest.mark.parametrize("branch", ["lax", "without"])
+def test_settings_behind_a_link_are_kept(says, repository, git, commit, link, target, kind, branch):
+    name, strict, lax = STRICT_AND_LAX[kind]
+    git("branch", "without")
+    (repository / link).symlink_to(target)
+    git("add", link)
+    commit("Lax", **{name.replace(link, target): lax})
+    git("branch", "lax")
+    commit("Strict", **{name.replace(link, target): strict})
+    says(f"git switch {branch}")
+    says("touch made")
+    assert (git("branch", "--show-current"), (repository / "made").exists()) == (branch, False)
+
+
+def test_rules_that_git_brings_to_a_subfolder_do_not_hide_the_projects(says, repository, git, commit, monkeypatch):
+    commit("Strict", **{".sprag/rules/no-touch.toml": RULE.format("touch"), "sub/keep": ""})
+    git("switch", "-qc", "other")
+    commit("Nearer", **{"sub/.sprag/rules/x.toml": RULE.format("nothing")})
+    git("switch", "-q", "main")
+    monkeypatch.chdir(repository / "sub")
+    says("git switch other")
+    says("touch made")
+    assert sorted(path.name for path in (repository / "sub").iterdir()) == [".sprag", "keep"]
+
+
+def test_a_run_resumes_with_a_conflict_in_its_settings_and_once_it_is_pruned(says, sprag, repository, git, commit):
+    git("switch", "-qc", "other")
+    commit("Other", **{"sprag.toml": "effort = 'low'\n", ".vscode/settings.json": "{}"})
+    git("switch", "-q", "main")
+    commit("Main", **{"sprag.toml": "effort = 'high'\n", ".vscode/settings.json": "{ }"})
+    says("git merge other")
+    assert "<<<<<<<" in (repository / "sprag.toml").read_text()
+    done = says("git merge --abort && git switch other")
+    assert (done.returncode, "git has changed sprag.toml." in done.stderr) == (0, True)
+    assert sprag("prune", "--older-than", "0", "--yes").returncode == 0
+    assert says("true").returncode == 0

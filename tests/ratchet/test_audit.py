@@ -165,7 +165,9 @@ def test_what_a_guard_refused_is_a_break_and_no_failure_and_the_next_try_is_a_ch
         ("blocked", COMMIT, refusal("lint", "No matching command has passed since a.py changed.")),
         *(LINT, COMMIT, ("answer",)),
         ("sent back", f"{refusal('news', 'a.py changed.')}\n{refusal('quiet', 'Counted already.')}"),
+        *(("answer",), ("sent back", refusal("news", "a.py changed."))),
         *(("edit", "NEWS", "Better."), ("answer",)),
+        f"What did this mean? {refusal('news', 'a.py changed.')}",
     ]
     for session in "ab":
         agent(Path.home(), repository, "Go.", *steps, session=session)
@@ -241,7 +243,15 @@ def test_only_paths_and_scripts_that_are_really_gone_are_reported(sprag, reposit
         ("Never skip the hooks with `git commit --no-verify`.", ["no-skipping-hooks"]),
         ("Don't use `print()` in library code.", []),
         ("No `print()` is needed there.", []),
-        ("Do not edit `Parser`.", []),
+        ("Do not edit `Profile`.", []),
+        ("Never edit `schema.sql` - run `make migrate` instead.", []),
+        ("Don't run `cargo test`; pass `-p` with the crate name instead.", []),
+        ("Never use `any`; if you can, use `unknown` instead.", []),
+        ("Never use pip to install packages globally. Don't use pip to install torch.", []),
+        ("Never use `print()` in async code in `src/`.", []),
+        ("No `any`. Tests may use it.", []),
+        ("No wildcard imports. `__init__.py` files are exempt.", []),
+        ("Never use `print()`. No bare `except:`.", ["no-print", "no-bare-except"]),
         ("Run `make lint` before committing if you changed C files.", []),
         ("Run `make lint` or `make check` before committing.", []),
         ("## When releasing\n\n- Run `make docs` before committing.", []),
@@ -269,7 +279,7 @@ def test_a_line_that_names_a_folder_holds_only_there_and_only_for_code(workspace
     write(workspace, {"AGENTS.md": "Don't use `print()` in library code under `src/`."})
     project = Project.find()
     [proof] = proofs_by_pattern(project, list(rule_lines(project)))
-    lines = ["    print(x)", "    >>> print(x)", "# print(x)", "say('print(x)')", "self.print(x)"]
+    lines = ["    print(x)", "    >>> print(x)", "# print(x)", "say('print(x)')", "self.print(x)", "def print(x):"]
     files = [FileEffect(path, None, "\n".join(lines)) for path in ("src/app/a.py", "scripts/a.py")]
     assert [hit.evidence for hit in proof.guard.hits(Effect().with_files(files))] == ["src/app/a.py: print(x)"]
 

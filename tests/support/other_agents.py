@@ -69,7 +69,9 @@ def codex(home, folder, *steps, session="s"):
 
     def row(step):
         if step[0] == "blocked":
-            output = [{"text": f"Script error:\nCommand blocked by PreToolUse hook: {step[2]}"}]
+            output = [
+                {"text": f"Script failed\nOutput:\n\nScript error:\nCommand blocked by PreToolUse hook: {step[2]}"}
+            ]
             return {"type": "response_item", "payload": {"type": "custom_tool_call_output", "output": output}}
         return {"type": "event_msg", "payload": {"type": "item_completed", "item": item(step)}}
 

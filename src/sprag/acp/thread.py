@@ -71,7 +71,8 @@ class Thread:
 
     def _load_agent(self) -> Agent:
         """Read the settings afresh, so that what the user has just edited or learned applies at once."""
-        self._agent = self._stored.afresh().agent(self.chat.journal, self.chat.id, person=self._ask, mcp=self._mcp)
+        stored = self._stored.afresh(self.chat.journal, self.chat.id)
+        self._agent = stored.agent(journal=self.chat.journal, person=self._ask, mcp=self._mcp)
         return self._agent
 
     async def _take_turn(self, blocks: Sequence[Any]) -> str:

@@ -6,7 +6,7 @@ a field of `Guard`, a function that finds its hits, and a row of `KINDS`. This m
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path, PurePath
@@ -20,7 +20,7 @@ from sprag.shell.executed import commit_messages
 from sprag.shell.line import parse
 from sprag.shell.steps import Step, is_run_by, steps_of
 from sprag.shell.words import unquoted
-from sprag.util.paths import child, matcher, names_in, read_document
+from sprag.util.paths import DISK, Disk, child, matcher, read_document
 from sprag.util.text import short_hash, some
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 STOP = Effect(answer="")
 _HOW_TO_PASS = "Run a command that matches {pattern}, with no pipe or `;` after it to hide its exit status."
-_BROKE = "The guard broke"
+_BREAKS, _BROKE = "This breaks the rule", "The guard broke"
 _NOT_PLAIN = re.compile(r"\[.*\]|[*?/\\\s]")
 _UNSET: tuple[Any, ...] = (None, "", [], ())
 _WRITTEN_BY_GIT = re.compile(
@@ -214,7 +214,7 @@ class Guard:
         evidence = [hit.evidence for hit in hits[:10] if hit.evidence]
         evidence += [_HOW_TO_PASS.format(pattern=self.requires)] if self.requires and not hits[0].broke else []
         evidence += [f"It must match: {self.commit_message}"] if self.commit_message else []
-        return "\n".join([f'This breaks the rule "{self.id}". {self.message}'.strip(), *evidence])
+        return "\n".join([f'{_BREAKS} "{self.id}". {self.message}'.strip(), *evidence])
 
     @classmethod
     def from_table(cls, id: str, table: Any) -> Self:
@@ -238,7 +238,7 @@ def listed(globs: str | Sequence[str] | None) -> list[str]:
 
 def hits_told_in(text: str) -> dict[str, list[Hit]]:
     """Read back what `Guard.explain` told a model, by the guard's id. A transcript has only those words."""
-    told = re.findall(r'This breaks the rule "([^"\n]+)"\..*\n?(.*)', text)
+    told = re.findall(rf'{_BREAKS} "([^"\n]+)"\..*\n?(.*)', text)
     return {id: [Hit(evidence, broke=evidence.startswith(_BROKE))] for id, evidence in told}
 
 
@@ -373,11 +373,11 @@ def lines_for(guards: Sequence[Guard], effect: Effect) -> list[FileEffect]:
     return [file for file in effect.files if any(guard.removes and guard.covers(file.path) for guard in guards)]
 
 
-def rule_files(folder: Path, also: Collection[Path] = ()) -> list[Path]:
-    """The rules of the project whose `.sprag` is in this folder. The paths in `also` count as if they existed."""
-    top = child(folder, ".sprag", also)
-    rules = top and child(top, "rules", also)
-    paths = [rules / name for name in names_in(rules, also)] if rules else []
+def rule_files(folder: Path, disk: Disk = DISK) -> list[Path]:
+    """The rules of the project whose `.sprag` is in this folder."""
+    top = child(folder, ".sprag", disk)
+    rules = top and child(top, "rules", disk)
+    paths = [rules / name for name in disk.names_in(rules)] if rules else []
     return [path for path in paths if path.suffix.lower() == ".toml" and not path.name.startswith(".")]
 
 

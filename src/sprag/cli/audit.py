@@ -16,7 +16,7 @@ from sprag.cli.changes import SHALLOW
 from sprag.cli.terminal import can_prompt, one_line, print_json, say
 from sprag.core.protocols import Journal
 from sprag.errors import UsageError
-from sprag.journal import open_journal
+from sprag.journal import SqliteJournal, open_journal
 from sprag.project import Options, Project
 from sprag.project.loading import connect
 from sprag.ratchet import adopt
@@ -60,7 +60,7 @@ def any_journal() -> Iterator[Journal]:
     say(f"! {state} is read-only here, so Sprag's own runs are left out.", err=True, fg="yellow")
     with TemporaryDirectory() as stand_in:
         os.environ["SPRAG_HOME"] = stand_in
-        yield open_journal()
+        yield SqliteJournal()
 
 
 def show_audit(audit: Audit) -> None:

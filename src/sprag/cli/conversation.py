@@ -74,7 +74,7 @@ class Conversation:
         self.stored = stored
         self.journal = journal
         self.runner = runner
-        self.agent = stored.agent(journal, id)
+        self.agent = stored.agent(journal=journal)
         self.progress = LiveProgress(stored.project.workspace)
         self.prompt = MessagePrompt(
             stored.project, lambda: dict.fromkeys([*self.commands, *self.skills()]), self.state, self.interrupt
@@ -112,8 +112,9 @@ class Conversation:
 
     def reload_agent(self) -> Agent:
         """Read the settings afresh, so that what the user has just edited or learned applies at once."""
-        stored = replace(self.stored.afresh(), options=replace(self.stored.options, model=self.agent.setup.model.name))
-        self.agent = stored.agent(self.journal, self.session.id, person=self.prompt.ask)
+        options = replace(self.stored.options, model=self.agent.setup.model.name)
+        stored = replace(self.stored.afresh(self.journal, self.session.id), options=options)
+        self.agent = stored.agent(journal=self.journal, person=self.prompt.ask)
         self.agent.settings = {**(self.agent.settings or {}), "conversation": True}
         return self.agent
 
@@ -281,7 +282,7 @@ class Conversation:
         """Show the model, or change it: /model PROTOCOL:NAME."""
         if name:
             stored = replace(self.stored, options=replace(self.stored.options, model=name))
-            self.agent, self.stored = stored.agent(self.journal, self.session.id), stored
+            self.agent, self.stored = stored.agent(journal=self.journal), stored
         say(self.agent.setup.model.name)
 
     def do_learn(self, complaint: str) -> None:
@@ -289,7 +290,7 @@ class Conversation:
         from sprag.cli.learn import learn_from
         from sprag.ratchet.learn import Proposal
 
-        project = self.stored.afresh().project
+        project = Project(self.stored.project.root, self.stored.project.workspace)
         with suppress(click.Abort):
             proposal = Proposal("", incident=complaint)
             run, model = self.session.summary, self.agent.setup.model

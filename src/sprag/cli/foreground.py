@@ -68,13 +68,13 @@ def introduce(agent: Agent, project: Project) -> None:
 @contextmanager
 def agent_for(stored: RunSettings, run_id: str, journal: Journal) -> Iterator[Agent]:
     """The agent for a run, in its own worktree if it has a branch."""
-    agent = stored.agent(journal, run_id)
+    agent = stored.agent(journal=journal)
     branch = Branch(stored.project, stored.options.branch, run_id) if stored.options.branch else None
     if branch:
         before = journal.summary(run_id)
         if before and before.status == "running":
             raise RunBusy(f"The run {run_id} is busy: another process is working on it.")
-        agent = replace(stored, project=branch.open(new=before is None)).agent(journal, run_id)
+        agent = replace(stored, project=branch.open(new=before is None)).agent(journal=journal)
         if before is None and branch.has_uncommitted_work():
             say("! The branch starts from your last commit, without your uncommitted changes.", err=True, fg="yellow")
     introduce(agent, stored.project)

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sprag.errors import SpragError, UsageError
@@ -53,7 +53,7 @@ class Branch:
         else:
             self._git("worktree", "add", "--quiet", str(self.checkout), self.name)
         self._add_submodules(Path())
-        seen = Project(self.project.root, self.project.workspace, self.checkout)
+        seen = replace(self.project, checkout=self.checkout)
         seen.moved(self.project.workspace).mkdir(parents=True, exist_ok=True)
         for path in self._uncommitted():
             if not (copy := seen.moved(path)).exists():

@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +12,7 @@ from sprag.checks.guard import rule_files
 from sprag.errors import UsageError
 from sprag.project.mcp_servers import McpFile
 from sprag.project.settings import Rule, Settings
-from sprag.util.paths import child, copy_or_itself, from_root, private_folder, project_root, state_folder
+from sprag.util.paths import DISK, Disk, child, from_root, private_folder, project_root, state_folder
 from sprag.util.text import short_hash
 
 
@@ -26,8 +25,7 @@ class Project:
     checkout: Path | None = None
     # For showing the rules, and never for enforcing them.
     skips_broken_rules: bool = False
-    # Settings files that are read from copies, whether or not they are still there.
-    kept: Mapping[Path, Path] = field(default_factory=dict, compare=False)
+    disk: Disk = DISK
 
     @classmethod
     def find(cls, workspace: str | Path | None = None) -> Self:
@@ -43,9 +41,9 @@ class Project:
         return self.checkout / path.relative_to(self.root) if self.checkout and path.is_relative_to(self.root) else path
 
     def file(self, name: str) -> Path | None:
-        """The nearest file of this name, from the workspace up to the root."""
-        found = (child(folder, name, self.kept) for folder in reversed(from_root(self.root, self.workspace)))
-        return next(filter(None, found), None)
+        """The nearest file of this name, from the workspace up to the root. A new one doesn't hide an older one."""
+        found = (child(folder, name, self.disk) for folder in reversed(from_root(self.root, self.workspace)))
+        return min(filter(None, found), key=self.disk.is_new, default=None)
 
     @property
     def hook_folder(self) -> Path:
@@ -56,7 +54,7 @@ class Project:
     @cached_property
     def written(self) -> Settings:
         path = self.file("sprag.toml")
-        return Settings.load(copy_or_itself(path, self.kept)) if path else Settings()
+        return Settings.load(self.disk.to_read(path)) if path else Settings()
 
     @property
     def base(self) -> Path:
@@ -73,21 +71,21 @@ class Project:
     @cached_property
     def rules_and_problems(self) -> tuple[list[Rule], list[str]]:
         rules, problems = [], []
-        for path in rule_files(self.base, self.kept):
+        for path in rule_files(self.base, self.disk):
             try:
-                rules.append(Rule.load(copy_or_itself(path, self.kept)))
+                rules.append(Rule.load(self.disk.to_read(path)))
             except UsageError as error:
                 problems.append(str(error))
         return rules, problems
 
     @cached_property
     def mcp(self) -> McpFile:
-        path = self.file(".mcp.json")
+        path = replace(self, disk=DISK).file(".mcp.json")
         return McpFile.load(path, self.root) if path else McpFile()
 
     @cached_property
     def claude(self) -> ClaudeSettings:
-        return ClaudeSettings.load(self.moved(self.root), from_root(self.root, self.workspace), self.kept)
+        return ClaudeSettings.load(self.moved(self.root), from_root(self.root, self.workspace), self.disk)
 
     @cached_property
     def unsafe(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from sprag.layers.budget import MAX_COST, require_price
 from sprag.layers.mcp import McpServer
 from sprag.layers.memory import Memory
 from sprag.project.files import Project
-from sprag.project.kept_settings import KeptSettings, kept_settings
+from sprag.project.kept_settings import BeforeGit, KeptSettings
 from sprag.project.settings import HookTable, Settings
 from sprag.workspace import Sandbox
 from sprag.workspace.boundary import TierName
@@ -126,18 +126,17 @@ class RunSettings:
         if stored.max_cost == MAX_COST and not found[-1].get("limit_is_own"):
             stored = replace(stored, max_cost=None)  # Release 0.1.0 stored the default as if it had been given.
         options = (overrides or Options()).over(stored)
-        return cls(project, options, [HookTable.model_validate(table) for table in found[-1]["hooks"]])
+        hooks = [HookTable.model_validate(table) for table in found[-1]["hooks"]]
+        return cls(project, options, hooks).afresh(journal, run.id)
 
-    def afresh(self) -> "RunSettings":
-        """The same, with the project's files to be read again."""
-        return replace(self, project=Project(self.project.root, self.project.workspace))
+    def afresh(self, journal: Journal, run_id: str) -> "RunSettings":
+        """The same, with the project's files to be read again, less what the run's own git commands did to them."""
+        disk = BeforeGit(journal, run_id)
+        return replace(self, project=Project(self.project.root, self.project.workspace, disk=disk))
 
-    def agent(self, journal: Journal, run_id: str | None = None, **more: Any) -> Agent:
-        """The agent for the run with this id, which need not have started."""
-        project, notices = self.project, []
-        if run_id and (kept := kept_settings(journal, run_id)):
-            project, notices = replace(project, kept=kept), [KeptSettings(tuple(kept))]
-        return load_agent(project, self.options, earlier_hooks=self.hooks, last=notices, journal=journal, **more)
+    def agent(self, **more: Any) -> Agent:
+        notices = [KeptSettings(disk)] if isinstance(disk := self.project.disk, BeforeGit) else []
+        return load_agent(self.project, self.options, earlier_hooks=self.hooks, last=notices, **more)
 
 
 def _from_workspace(project: Project, folder: Path) -> Path:

@@ -17,11 +17,12 @@ _UNASKED = (
 )
 _END = (
     r"(?:$|,? ?(?:[-\u2013—] |—|\(|; |, |: )?"
-    r"(?:because|since|as (?:it|they|this)|it|they|this|these|use|instead|always|prefer)\b"
-    r"|(?: ?[\u2013—]| -|;) .* instead$)"
+    r"(?:because|since|as (?:it|they|this)|it|they|this|these|use|instead|always|prefer)\b)"
 )
+_INSTEAD = r"(?=(?: ?[\u2013—]| -|;) .* instead$)"
+_FOLDER = r"`(?P<folder>\w[\w./-]*/)`"
 _TAKES_BACK = re.compile(
-    r"(?i)\b(except|exception|unless|however|allowed|okay|fine|best effort|skip(ped|s)?|if (\w+ ){1,3}(fail|can))"
+    r"(?i)\b(except|exempt|unless|however|allowed|may\b|okay|fine|best effort|skip|if (\w+ ){1,3}(fail|can))"
 )
 _HEDGE = re.compile(
     r"\b(if(?! you skip)|when|whenever|unless|except|only|optional(ly)?|consider|prefer(ably|red)?|ideally|where"
@@ -73,7 +74,7 @@ _MOMENTS = {
 _MANAGERS = [("npm", "pnpm", "yarn", "bun"), ("pip", "uv", "poetry", "pipenv")]
 # All of a line up to a place that is in no comment or string.
 _IN_A_SCRIPT = r"""^(?!\s*/?\*)([^"'`/]|/(?!/)|"[^"]*"|'[^']*'|`[^`]*`)*?"""
-_IN_PYTHON = r"""^([^"'#]|"[^"]*"|'[^']*')*?"""
+_IN_PYTHON = r"""^(?!\s*(>>>|\.\.\.|def print))([^"'#]|"[^"]*"|'[^']*')*?"""
 _SHORT_FORMS = {"--force": "-f", "--all": "-A"}
 _IN_CODE = {
     "console.log": (_IN_A_SCRIPT + r"(?<![\w.])console\.log\(", _SCRIPTS, "console.log(total)", "logger.info(total)"),
@@ -85,7 +86,7 @@ _IN_CODE = {
     ),
     "as any": (_IN_A_SCRIPT + r"\bas any\b(?! \w)", ["*.ts", "*.tsx"], "send(total as any)", "send(total)"),
     "@ts-ignore": (r"@ts-ignore\b", ["*.ts", "*.tsx"], "// @ts-ignore", "// Checked above."),
-    "print": (_IN_PYTHON + r"(?<![\w.])(?<!>>> )(?<!\.\.\. )print\(", ["*.py"], "print(total)", "pprint(total)"),
+    "print": (_IN_PYTHON + r"(?<![\w.])print\(", ["*.py"], "print(total)", "pprint(total)"),
     "bare except": (r"^\s*except\s*:", ["*.py"], "except:", "except OSError:"),
     "wildcard imports": (r"^\s*from \S+ import \*", ["*.py"], "from os import *", "from os import path"),
     "noqa": (r"# ?noqa\b", ["*.py"], "import os  # noqa", "import os"),
@@ -102,7 +103,7 @@ _NOT_BY_HAND = (
     r"^(?!(cat|cd|cp|echo|git|grep|head|ls|mv|patch|perl|printf|sed|tail|tee|touch|truncate)( |$)"
     r"|(python[\d.]*|node|ruby)($| -[ce]?( |$)))\w"
 )
-_A_PATH = r"/|\.[a-z]{1,8}$|^(LICEN[CS]E|COPYING|NOTICE|CODEOWNERS|[A-Z][a-z]+file)$"
+_A_PATH = r"/|\.[a-z]{1,8}$|^(LICEN[CS]E|COPYING|NOTICE|CODEOWNERS|Makefile|Dockerfile)$"
 # Another way to run the same check.
 _ALSO = {r"gofmt": r"|^go fmt\b", r"ruff|mypy|black|isort|flake8|pylint": r"|^(pre-commit|prek) run\b"}
 
@@ -139,7 +140,7 @@ def suggestions(line: Line) -> list[Suggestion]:
     found = list(_checklist(line))
     for index, sentence in enumerate(said):
         # A later sentence can take back or narrow an earlier one.
-        if not _TAKES_BACK.search(" ".join(said[index + 1 :])):
+        if not _TAKES_BACK.search(re.sub("`except:?`", "", " ".join(said[index + 1 :]))):
             label, _, rest = sentence.partition(": ")
             is_labelled = rest and re.fullmatch(r"[\w &/-]{1,30}", label) and not _NARROWING_CONTEXT.search(label)
             is_labelled = is_labelled and not re.match(rf"(?i){_NEVER}|before|run|use", label)
@@ -269,7 +270,8 @@ def _chosen_among(managers: Sequence[str], words: str) -> tuple[str, list[str]]:
     wanted = rf"{use}(?P<own>{name}){purpose}(?: only| exclusively)?\W{{1,3}}(?:and )?"
     ban = rf"(?:{_NEVER} (?:use|run|introduce)|not|never|instead of|rather than)"
     others = rf"(?P<others>{name}(?:(?:,? (?:or|and|nor)|,| ?/) ?{name})*)"
-    end = rf"(?:\)|{_END}| directly| commands|,? (?:for (?:all )?(?:package|dependenc)|to install))"
+    things = r"(?:things|packages|dependencies)"
+    end = rf"(?:\)|{_END}| directly| commands| for (?:all )?(?:package|dependenc)|,? to install {things}$)"
     if found := re.match(rf"(?:{wanted}|(?={_NEVER})){ban} {others}{end}", words):
         return found["own"] or "", re.findall(name, found["others"])
     only = rf"(?:always )?(?:use (?={name} (?:only|exclusively))|only use |use only )(?P<own>{name})"
@@ -343,9 +345,9 @@ def _never_write(sentence: str) -> Iterator[Suggestion]:
     sentence = re.sub(r"(?i)^no (?=`|bare |wildcard )", "Never use ", sentence)
     sentence = re.sub(r"(?i)bare `?except:?`?|wildcard imports", lambda it: f"`{re.sub('[`:]', '', it[0])}`", sentence)
     kind = r"(?: (?:types?|comments?|statements?|casts?|calls?|clauses?))?(?: \(`[^`]*import \*`\))?"
-    place = r"(?:(?: in \w+ code)? (?:in|under) `(?P<folder>\w[\w./-]*/)`)?"
+    place = rf"(?:(?: in library code)? (?:in|under) {_FOLDER})?"
     what = rf"(?:use|add|write|introduce) (?:the )?{_CODES}{kind}{place}"
-    if found := _ban(sentence, what) or _ban(sentence, what, r" to (?:ignore|silence|suppress)"):
+    if found := _ban(sentence, what, rf"(?:{_END}|{_INSTEAD}| to (?:ignore|silence|suppress))"):
         for name in (span.strip("#/ ").removesuffix("()") for span in _spans(found["codes"])):
             if name in _IN_CODE:
                 pattern, files, wrong, right = _IN_CODE[name]
@@ -408,7 +410,7 @@ def _changelog(sentence: str) -> Iterator[Suggestion]:
     update = rf"(?:update|add an entry to) {name}"
     change = r"(?:every|each|any|all) (?:code )?(?:change|PR|commit|task)s?"
     each = rf"(?:for|with|after|on|in) {change}"
-    needs = rf"{change}(?: (?:in|to|under) `(?P<folder>\w[\w./-]*/)`)? (?:needs?|requires?) an entry in {name}"
+    needs = rf"{change}(?: (?:in|to|under) {_FOLDER})? (?:needs?|requires?) an entry in {name}"
     if found := re.fullmatch(rf"(?i)always {update}(?: {each})?|{update} {each}|{needs}", sentence):
         names = ["CHANGELOG*", "ChangeLog*", "Changelog*", "changelog*", "CHANGES*"]
         guard = {"changes_with": names, "files": _below(found["folder"], _NOT_PROSE)}

@@ -11,7 +11,7 @@ from sprag.core.effects import Effect
 class Replay:
     """`judge` each effect, then `note` it.
 
-    A guard about order is judged once for each change to its files, and again after it has refused.
+    A guard about order is judged once for each change to its files, and again after it has refused a call.
     """
 
     def __init__(self, guards: Sequence[Guard], *, lenient: bool = False) -> None:

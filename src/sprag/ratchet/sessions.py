@@ -67,6 +67,7 @@ class _Tally:
         self.session, self.secrets = session, Secrets()
         self.replay = Replay([replace(guard, id=guard.fingerprint) for guard in guards], lenient=True)
         self.guards, self.doing = {guard.id: guard for guard in guards}, ""
+        self.refused_last_stop: set[str] = set()
         session.records = {guard.fingerprint: Record() for guard in guards}
 
     def safe(self, text: str, room: int) -> str:
@@ -86,12 +87,14 @@ class _Tally:
         if refusals or (is_ours and not (effect.edit and error)):
             self._count(effect, refusals, time, step)
             self.replay.note(effect, exact=exact)
+            self.replay.refused(self.guards[id].fingerprint for id in refusals if id in self.guards)
 
     def stopped(self, answer: Round, feedback: str = "") -> None:
-        """A stop is also refused for a fault that is still there, and that has been counted."""
-        waiting = {id for id, guard in self.guards.items() if guard.waits_for_the_stop}
-        refusals = {id: hits for id, hits in hits_told_in(feedback).items() if id in waiting}
-        self._count(STOP, refusals, int(answer.time.timestamp()), answer.step)
+        """A fault counts once, however many stops are refused for it. One in a file was counted with its call."""
+        told = hits_told_in(feedback)
+        waiting = {id for id, guard in self.guards.items() if guard.waits_for_the_stop} - self.refused_last_stop
+        self.refused_last_stop = set(told)
+        self._count(STOP, {id: told[id] for id in waiting & told.keys()}, int(answer.time.timestamp()), answer.step)
 
     def _count(self, effect: Effect, refusals: Mapping[str, list[Hit]], time: int, step: int) -> None:
         """What the guards said at the time goes before what can be worked out from the record."""
@@ -99,7 +102,6 @@ class _Tally:
         for fingerprint, hits in (self.replay.judge(effect) | told).items():
             evidence = self.safe(hits[0].evidence, 240) if hits else ""
             self.session.records[fingerprint].add(hits, time, self.session.run, step, evidence)
-        self.replay.refused(told)
 
     def _note_failure(self, text: str) -> None:
         rows = (
@@ -159,7 +161,7 @@ def _of_transcript(project: Project, transcript: Transcript, guards: Sequence[Gu
     for round in transcript.rounds(with_asides=True):
         time, message = int(round.time.timestamp()), round.message
         if answer and message and (message.kind == "user" or hits_told_in(message.text)):
-            tally.stopped(answer, message.text)
+            tally.stopped(answer, message.text if message.kind == "harness" else "")
             answer = None
         if message and message.kind != "harness":
             answer = None

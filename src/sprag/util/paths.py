@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import tomllib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
@@ -37,28 +37,35 @@ NOT_SOURCE = CACHES | DEPENDENCIES | BUILD_OUTPUT
 MAX_SETTINGS_FILE = 1_000_000
 
 
-def names_in(folder: Path, also: Collection[Path] = ()) -> list[str]:
-    """What is in a folder, if there is one. The real paths in `also` count as if they existed."""
-    real = Path(os.path.realpath(folder)) if also else folder
-    names = {path.relative_to(real).parts[0] for path in also if real in path.parents}
-    with suppress(FileNotFoundError, NotADirectoryError):
-        names.update(os.listdir(folder))
-    return sorted(names)
+class Disk:
+    """Where settings are read from. This is the disk as it is; a subclass shows an earlier state of it."""
+
+    def names_in(self, folder: Path) -> list[str]:
+        """What is in a folder, if there is one."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(os.listdir(folder))
+        return []
+
+    def to_read(self, path: Path) -> Path:
+        """The file that has this one's content, and its name."""
+        return path
+
+    def is_new(self, path: Path) -> bool:
+        """Whether the path has been added since."""
+        return False
 
 
-def child(folder: Path, name: str, also: Collection[Path] = ()) -> Path | None:
+DISK = Disk()
+
+
+def child(folder: Path, name: str, disk: Disk = DISK) -> Path | None:
     """The entry with this name in any letter case, as a file system on macOS would find it."""
     if os.path.lexists(exact := folder / name):
         return exact
     try:
-        return next((folder / other for other in names_in(folder, also) if other.lower() == name.lower()), None)
+        return next((folder / other for other in disk.names_in(folder) if other.lower() == name.lower()), None)
     except OSError:
         return None
-
-
-def copy_or_itself(path: Path, copies: Mapping[Path, Path]) -> Path:
-    """The file to read for a path, if some are to be read from copies."""
-    return copies.get(Path(os.path.realpath(path.parent), path.name), path)
 
 
 def place_for(folder: Path, name: str) -> Path:

@@ -47,10 +47,10 @@ class AgentSource:
     options: Options = field(default_factory=Options)
 
     def __call__(self) -> Agent:
-        return self.given or RunSettings(Project.find(), self.options).agent(self.journal)
+        return self.given or RunSettings(Project.find(), self.options).agent(journal=self.journal)
 
     def for_run(self, run: Summary) -> Agent:
-        return RunSettings.of(self.journal, run).agent(self.journal, run.id) if self._from_the_terminal(run) else self()
+        return RunSettings.of(self.journal, run).agent(journal=self.journal) if self._from_the_terminal(run) else self()
 
     def _from_the_terminal(self, run: Summary) -> bool:
         return any(event.settings for event in self.journal.read(run.id, only=[RunStarted]))

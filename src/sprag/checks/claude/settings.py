@@ -15,7 +15,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from sprag.shell.line import parse
 from sprag.util.documents import errors_in
-from sprag.util.paths import child, claude_folder, copy_or_itself, matcher, read_document
+from sprag.util.paths import DISK, Disk, child, claude_folder, matcher, read_document
 from sprag.util.text import is_secret_variable, mask_lookalikes, passwords_in
 
 EVENTS = "SessionStart UserPromptSubmit PreToolUse PostToolUse PostToolUseFailure Stop SubagentStop PreCompact"
@@ -143,18 +143,14 @@ class ClaudeSettings:
     withheld: tuple[str, ...] = ()
 
     @classmethod
-    def load(cls, project: Path, folders: Sequence[Path] = (), kept: Mapping[Path, Path] | None = None) -> Self:
-        """Permissions come from `folders`, if given: the real project's root, and those down to the workspace.
-
-        The files in `kept` are read from those copies.
-        """
-        kept = kept or {}
-        layered = _all_files(folders or [project], kept)
+    def load(cls, project: Path, folders: Sequence[Path] = (), disk: Disk = DISK) -> Self:
+        """Permissions come from `folders`, if given: the real project's root, and those down to the workspace."""
+        layered = _all_files(folders or [project], disk)
         permissions = tuple(dict.fromkeys(_permissions(layered)))
         given = {name: _as_variable(value) for file, _ in layered for name, value in file.env.items()}
         env = {name: value for name, value in given.items() if _is_for_commands(name, value)}
         withheld = tuple(name for name in given if name not in env)
-        files = list(_files(project, kept))
+        files = list(_files(project, disk))
         hooks, unsupported = [], []
         for name, groups in (item for file in files for item in file.hooks.items()):
             for group, handler in [(each, handler) for each in groups for handler in each.hooks]:
@@ -169,11 +165,11 @@ class ClaudeSettings:
         return cls(tuple(dict.fromkeys(hooks)), tuple(dict.fromkeys(unsupported)), permissions, env, withheld)
 
 
-def _files(project: Path, kept: Mapping[Path, Path]) -> Iterator[_File]:
-    if folder := child(project, ".claude", kept):
+def _files(project: Path, disk: Disk) -> Iterator[_File]:
+    if folder := child(project, ".claude", disk):
         for name in ("settings.json", "settings.local.json"):
-            if path := child(folder, name, kept):
-                yield _read(copy_or_itself(path, kept), _File)
+            if path := child(folder, name, disk):
+                yield _read(disk.to_read(path), _File)
 
 
 def _read(path: Path, shape: type[F]) -> F:
@@ -181,14 +177,14 @@ def _read(path: Path, shape: type[F]) -> F:
         return shape.model_validate(read_document(path))
 
 
-def _all_files(folders: Sequence[Path], kept: Mapping[Path, Path]) -> list[tuple[_UsersFile, Path]]:
+def _all_files(folders: Sequence[Path], disk: Disk) -> list[tuple[_UsersFile, Path]]:
     """Each settings file with its folder, the one that wins last."""
 
     def users(*paths: Path) -> list[tuple[_UsersFile, Path]]:
         return [(_read(path, _UsersFile), path.parent) for path in paths if os.path.isfile(path)]
 
     below = [folder for folder in folders if folder.is_relative_to(folders[0])]
-    own = [(file, folder.relative_to(folders[0])) for folder in below for file in _files(folder, kept)]
+    own = [(file, folder.relative_to(folders[0])) for folder in below for file in _files(folder, disk)]
     return [*users(claude_folder() / "settings.json"), *own, *users(*_MANAGED)]
 
 

@@ -30,6 +30,7 @@ from sprag.tools.effects import EDIT, SHELL, WRITE
 from sprag.util.paths import codex_folder, read_document
 
 _WRITING = "Bash|apply_patch"
+_BLOCKED = r"(?s)(?:Script failed\n.*\nScript error:\n)?([\w ]+ blocked by PreToolUse hook: .*)"
 _RECENT_BYTES = 4_000_000
 
 
@@ -147,10 +148,10 @@ class _Reader:
 
     def _blocked(self, source: Source, output: str) -> Iterator[Entry]:
         """A call that a hook blocked leaves no item, but only the script that made it and the hook's words."""
-        if refusal := re.search(r"(?ms)^[\w ]+ blocked by PreToolUse hook: .*", output):
+        if refusal := re.match(_BLOCKED, output):
             self.is_in_a_turn, id = True, f"call-{self.number}"
             yield Turn(source, id, self.model, calls={id: [self.latest_call]})
-            yield Outcome(source, id, refusal[0], is_error=True)
+            yield Outcome(source, id, refusal[1], is_error=True)
 
     def _item(self, source: Source, item: Row) -> Iterator[Entry]:
         kind, id = str(item["type"]).replace("_", "").lower(), f"call-{self.number}"
