@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 from support import KEY, ROOT, processes_with, unique_seconds, wait_until
@@ -13,6 +14,7 @@ from support.server import Raw, Turn, extends, use
 
 from sprag import Agent, McpServer, RunWaiting
 from sprag.journal import SqliteJournal
+from sprag.layers.mcp.connection import Connection
 from sprag.project import Project
 from sprag.testing import ScriptedModel, call
 
@@ -77,6 +79,13 @@ def test_a_server_that_never_starts_loses_only_its_own_tools(play):
     model = play(call("mcp__t__add", a=1, b=2), mcp=[*broken, local()])
     assert (model.results[0].text, len(notices(model.result.id)), processes_with(seconds)) == ("3", 4, [])
     assert "bad token" in " ".join(notices(model.result.id))
+
+
+def test_a_servers_last_words_are_waited_for(play, monkeypatch):
+    drain = Connection._drain
+    monkeypatch.setattr(Connection, "_drain", lambda *arguments: time.sleep(1) or drain(*arguments))
+    model = play(mcp=[McpServer("crash", "sh", ["-c", "echo bad token >&2"])])
+    assert notices(model.result.id)[0].endswith("bad token")
 
 
 @pytest.mark.parametrize("how", ["hang", "exit", "flood", "long"])

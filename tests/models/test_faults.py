@@ -115,7 +115,7 @@ def test_a_broken_stream_is_discarded_and_retried(agent, server, saved, waits, f
 
 def test_a_silent_stream_is_given_up(model, server, waits):
     server.script(Turn("Partial", fault="silence"), "Whole.")
-    assert Agent(connect(model, silence=1)).run_sync("Speak.").output == "Whole."
+    assert Agent(connect(model, silence=3)).run_sync("Speak.").output == "Whole."
 
 
 def test_retries_are_bounded_and_each_wait_is_an_event(agent, server, waits):

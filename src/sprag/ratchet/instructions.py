@@ -22,7 +22,7 @@ _NOT_OURS = NOT_SOURCE | {"testdata", "fixtures", "third_party", "worktrees", ".
 _LONGEST = 400
 _DIRECTIVE = re.compile(
     r"\b(never|always|must|should|do not|don['\u2019]t|avoid|make sure|ensure|required|forbidden|instead of|before)\b"
-    r"|^\W*no\b(?! need)|^\W*(any|every|each) .*\b(needs|requires)\b"
+    r"|^\W*no (`|bare |wildcard )|^\W*(any|every|each) .*\b(needs|requires)\b"
     r"|(^|[.:;] )\W*(use|run|prefer|keep|write|add|update|follow|only|put|name|include|commit|call|ask)\b(?!\W*:)",
     re.IGNORECASE,
 )

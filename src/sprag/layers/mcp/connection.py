@@ -77,6 +77,7 @@ class Connection:
         self._task: asyncio.Task[None] | None = None
         self._problem = ""
         self._last_words = b""
+        self._draining: threading.Thread | None = None
 
     async def open(self) -> str | None:
         """What went wrong, if anything did."""
@@ -94,6 +95,8 @@ class Connection:
         if self._client:
             return None
         await self.close()
+        if self._draining:
+            await asyncio.to_thread(self._draining.join, 5)
         said = self._last_words.decode(errors="replace").strip()
         message = f"The MCP server {self.server.name} didn't start ({self._problem}), so its tools are left out."
         return f"{message} {said}".strip()
@@ -141,7 +144,8 @@ class Connection:
         if program is None:
             raise FileNotFoundError(f"{named} was not found")
         reading, writing = os.pipe()
-        threading.Thread(target=self._drain, args=[reading], daemon=True).start()
+        self._draining = threading.Thread(target=self._drain, args=[reading], daemon=True)
+        self._draining.start()
         command, *args = Launch([os.path.abspath(program), *server.args]).supervised()
         parameters = StdioServerParameters(command=command, args=args, env=dict(server.env), cwd=server.folder)
         return stdio_client(parameters, errlog=held.enter_context(open(writing, "w")))
