@@ -141,6 +141,12 @@ def test_a_repository_that_git_refuses_is_an_error_and_not_a_clean_history(sprag
     assert (done.returncode != 0, "dubious ownership" in done.stderr) == (True, True)
 
 
+def test_an_empty_git_folder_is_no_history(sprag, workspace):
+    (workspace / ".git").mkdir()
+    add_rule(workspace, "adds = 'print'")
+    assert counts(audit(sprag)) == {"r": (0, 0)}
+
+
 def test_rules_are_adopted_from_inside_a_sandbox_that_can_write_only_the_project(sprag, repository, namespaces):
     write(repository, {"AGENTS.md": "Never use `noqa`."})
     assert sprag("audit").returncode == 0

@@ -175,7 +175,7 @@ def commit_records(project: Project, guards: Sequence[Guard]) -> dict[str, Recor
     """Each guard's record in the latest commits, by its fingerprint. It is kept until HEAD or the guards change."""
     repository = Repository.at(project.root)
     usable = {it.fingerprint: replace(it, id=it.fingerprint) for it in guards if not (it.run or why_not_in_git(it))}
-    if not (usable and repository.folders and (head := repository.latest_commit())):
+    if not (usable and (head := repository.latest_commit())):
         return {}
 
     def read() -> dict[str, Record]:

@@ -96,6 +96,8 @@ class Repository(Git):
 
     def latest_commit(self) -> str:
         """HEAD's commit, or nothing before the first. If git refuses the repository, that is an error."""
+        if not any((folder / "HEAD").exists() for folder in self.folders):
+            return ""  # A sandbox may leave an empty `.git` as a mount point.
         return self.run("rev-list", "--max-count=1", "--ignore-missing", "HEAD").decode().strip()
 
     def message_of(self, commit: str) -> str:
