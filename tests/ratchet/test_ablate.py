@@ -103,7 +103,7 @@ def test_a_trial_that_errs_or_never_gets_its_chance_is_void_and_replaced_up_to_a
     found = run_ablate(sprag, "--trials", "2", "--jobs", "1")
     assert (found["verdict"], found["without_line"]) == (
         "inconclusive",
-        {"trials": 0, "mistakes": 0, "void": 2, "unfinished": 0, "upper_bound": 1},
+        {"trials": 0, "mistakes": 0, "void": 2, "unfinished": 0, "refused_by": "", "upper_bound": 1},
     )
 
 
