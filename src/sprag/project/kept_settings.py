@@ -42,9 +42,12 @@ class BeforeGit(Disk):
         below = f"{real}/"
         changed = [Path(path) for path in self._versions if path.startswith(below) and "/" not in path[len(below) :]]
         earlier = [path.name for path in changed if self._earlier(path)]
-        return sorted({*super().names_in(folder), *super().names_in(real), *earlier})
+        through_an_old_link = super().names_in(real) if real != folder else []
+        return sorted({*super().names_in(folder), *through_an_old_link, *earlier})
 
     def to_read(self, path: Path) -> Path:
+        if not self._versions:
+            return path
         real = self._real(path)
         content = self._content_of(self._earlier(real))
         if content is None and real != Path(os.path.realpath(path)) and real.is_file():
