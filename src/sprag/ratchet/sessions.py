@@ -85,20 +85,24 @@ class _Tally:
         if error and not refusals:
             self._note_failure(error)
         if refusals or (is_ours and not (effect.edit and error)):
-            self._count(effect, refusals, time, step)
+            told = self._by_fingerprint(refusals)
+            self._count(effect, told, time, step)
             self.replay.note(effect, exact=exact)
-            self.replay.refused(self.guards[id].fingerprint for id in refusals if id in self.guards)
+            self.replay.refused(told)
 
     def stopped(self, answer: Round, feedback: str = "") -> None:
         """A fault counts once, however many stops are refused for it. One in a file was counted with its call."""
         told = hits_told_in(feedback)
         waiting = {id for id, guard in self.guards.items() if guard.waits_for_the_stop} - self.refused_last_stop
         self.refused_last_stop = set(told)
-        self._count(STOP, {id: told[id] for id in waiting & told.keys()}, int(answer.time.timestamp()), answer.step)
+        new = self._by_fingerprint({id: told[id] for id in waiting & told.keys()})
+        self._count(STOP, new, int(answer.time.timestamp()), answer.step)
 
-    def _count(self, effect: Effect, refusals: Mapping[str, list[Hit]], time: int, step: int) -> None:
+    def _by_fingerprint(self, refusals: Mapping[str, list[Hit]]) -> dict[str, list[Hit]]:
+        return {self.guards[id].fingerprint: hits for id, hits in refusals.items() if id in self.guards}
+
+    def _count(self, effect: Effect, told: dict[str, list[Hit]], time: int, step: int) -> None:
         """What the guards said at the time goes before what can be worked out from the record."""
-        told = {self.guards[id].fingerprint: hits for id, hits in refusals.items() if id in self.guards}
         for fingerprint, hits in (self.replay.judge(effect) | told).items():
             evidence = self.safe(hits[0].evidence, 240) if hits else ""
             self.session.records[fingerprint].add(hits, time, self.session.run, step, evidence)
