@@ -1,5 +1,6 @@
 """The routes. Sprag's service queues, resumes and streams the reviews; its own API and dashboard are under /sprag."""
 
+import asyncio
 import csv
 import io
 from pathlib import Path
@@ -51,6 +52,7 @@ def inert(text: str) -> str:
 def create(agent: Agent, store: Store, library: Library, *, scripted: bool, invented: bool) -> tuple[Service, FastAPI]:
     service = Service(agent, concurrency=8)
     routes, pages = service.closed_router(max_body=MAX_UPLOAD), service.closed_router(token=False)
+    resuming = asyncio.Lock()
 
     def described(review: Row, report: Row) -> Row:
         run, count = service.summary(review["id"]), len(store.findings(review["id"]))
@@ -127,8 +129,10 @@ def create(agent: Agent, store: Store, library: Library, *, scripted: bool, inve
 
     @routes.post("/api/reports/{id}/reviews/{review}/resume", status_code=202)
     async def resume_review(id: Number, review: str) -> Row:
-        if review_of(id, review)["status"] in ("stopped", "failed", "cancelled"):
-            await service.send(review, "Go on with the review from where it stopped.")
+        """Go on with a review that stopped early. Pressing twice resumes it once."""
+        async with resuming:
+            if review_of(id, review)["status"] in ("stopped", "failed", "cancelled"):
+                await service.send(review, "Go on with the review from where it stopped.")
         return review_of(id, review)
 
     @routes.get("/api/reports/{id}/reviews/{review}")

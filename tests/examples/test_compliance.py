@@ -4,14 +4,15 @@ import io
 import json
 import re
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 
 import pypdf
 import pytest
 from playwright.sync_api import expect
-from support import ROOT, picture, wait_until
+from support import ROOT, HeldRequests, picture, wait_until
 from support.pictures import image
 from support.served import TOKEN
-from support.server import Raw, use
+from support.server import Raw, held, use
 
 from examples.compliance_review.store import _MIGRATIONS, Store
 
@@ -74,6 +75,66 @@ def test_upload_review_and_see_the_findings_in_chromium(page, start, tmp_path):
     with page.expect_download() as download:
         page.get_by_role("button", name="Export CSV").click()
     assert download.value.path().read_text().count("Reviewed: 3 findings") == 3
+
+
+def test_what_is_asked_while_an_answer_is_awaited_is_done_and_the_latest_is_shown(page, start):
+    def upload(name, text):
+        page.get_by_label("Upload").set_input_files({"name": name, "mimeType": "text/plain", "buffer": text})
+
+    page.goto(f"{start('--scripted').url}/#token={TOKEN}")
+    samples = HeldRequests(page, "**/api/samples")
+    page.get_by_role("button", name="Add the invented sample").click()
+    upload("mine.txt", b"My report.")
+    expect(page.locator("#name")).to_have_text("mine.txt")
+    upload("blank.txt", b"")
+    expect(page.locator("#problem")).to_contain_text("is empty")
+    samples.release()
+    expect(page.locator("nav button")).to_have_count(4)
+    expect(page.locator("#name")).to_have_text("mine.txt")
+    expect(page.locator("#problem")).to_contain_text("is empty")
+
+
+def test_a_slow_answer_neither_takes_the_reader_back_nor_names_another_report(page, start):
+    app = start("--scripted")
+    app.until(review := reviewed(app, name="first.txt"))
+    app.http.post(f"{app.url}/api/reports", files={"file": ("second.txt", "Another report.")})
+    page.goto(f"{app.url}/#token={TOKEN}")
+    page.get_by_role("button", name="first.txt").click()
+    slow = HeldRequests(page, re.compile(r"findings.csv|/review$"))
+    page.get_by_role("button", name="Export CSV").click()
+    page.get_by_role("button", name="Run auto-review").click()
+    page.get_by_role("button", name="second.txt").click()
+    expect(page.locator("#name")).to_have_text("second.txt")
+    with page.expect_download() as download, page.expect_response("**/review"):
+        slow.release()
+    assert download.value.suggested_filename == f"findings-1-{review}.csv"
+    expect(page.get_by_role("button", name="first.txt")).to_contain_text("Reviewed: 3 findings")
+    assert len(app.http.get(f"{app.url}/api/reports").json()["reports"][1]["reviews"]) == 2
+    expect(page.locator("#name")).to_have_text("second.txt")
+
+
+def test_the_page_is_drawn_when_each_answer_takes_longer_than_the_wait_for_the_next(page, start):
+    app = start("--scripted")
+    reviewed(app, name="first.txt")
+    page.add_init_script(
+        "const ask = fetch; fetch = (...given) => new Promise((go) => setTimeout(go, 2500)).then(() => ask(...given))"
+    )
+    page.goto(f"{app.url}/#token={TOKEN}")
+    page.get_by_role("button", name="first.txt").click()
+    expect(page.locator("#name")).to_have_text("first.txt")
+
+
+def test_resuming_from_two_tabs_at_once_resumes_once(start, server):
+    server.script(Raw(400, {}))
+    app = start()
+    app.until(review := reviewed(app))
+    server.otherwise = step = held("Done.")
+    with ThreadPoolExecutor() as pool:
+        answers = list(pool.map(app.http.post, [f"{app.url}/api/reports/1/reviews/{review}/resume"] * 4))
+    step.release()
+    app.until(review)
+    assert [answer.status_code for answer in answers] == [202] * 4
+    assert server.last.count("Go on with the review") == 1
 
 
 def test_a_review_killed_midway_resumes_and_duplicates_nothing(start):

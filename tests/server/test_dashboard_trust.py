@@ -2,14 +2,13 @@
 
 import json
 import re
-import threading
 
 import pytest
 from playwright.sync_api import expect
-from support import picture, wait_until
+from support import HeldRequests, picture, wait_until
 from support.routing import BAD, LINE
 from support.served import TOKEN
-from support.server import Turn, by_position, use
+from support.server import Turn, by_position, held, use
 from support.sharing import write
 
 from sprag.ratchet.records import remember
@@ -19,17 +18,6 @@ ASKS = '[approvals]\nask = ["touch *"]\n'
 
 def shell(command):
     return use("run_bash", command=command)
-
-
-def held(step):
-    """A step that the model gives only once `release` has been called."""
-
-    def wait(body):
-        released.wait(60)
-        return step
-
-    wait.release = (released := threading.Event()).set
-    return wait
 
 
 def press(page, name):
@@ -66,6 +54,18 @@ def test_a_denial_carries_its_reason_from_either_field(page, watch, server, fiel
     sees(page, "You denied: Use the staging copy.")
     expect(page.get_by_label("Message")).to_have_value("")
     assert server.last.count("Use the staging copy.") == 1
+
+
+def test_what_is_typed_while_a_denial_is_on_its_way_is_kept(page, watch, server):
+    server.script(shell("touch a"), "Left alone.")
+    watch(ASKS)
+    slow = HeldRequests(page, "**/approvals")
+    page.get_by_label("Message").fill("Not that file.")
+    press(page, "Deny")
+    page.get_by_label("Message").fill("Not that file.Next, the docs.")
+    slow.release()
+    sees(page, "Left alone.")
+    expect(page.get_by_label("Message")).to_have_value("Next, the docs.")
 
 
 @pytest.mark.parametrize("is_a_question", [False, True])
@@ -235,7 +235,11 @@ def test_learning_from_a_subagents_step_drafts_again_and_warns_and_is_counted_as
     expect(page.locator(".child .step.wanted")).to_contain_text("bad.py")
     page.keyboard.press("l")
     page.get_by_label("What went wrong?").fill("It imports.")
+    slow = HeldRequests(page, "**/lessons")
     press(page, "Draft and prove")
+    for label in ("What went wrong?", "The line for AGENTS.md"):
+        expect(page.get_by_label(label)).not_to_be_editable()
+    slow.release()
     sees(page, "fires on 13 of 14 past calls")
     page.get_by_label("What went wrong?").fill("It used the old library.")
     press(page, "Draft and prove")

@@ -23,6 +23,25 @@ def wait_until(condition, seconds=60):
         time.sleep(0.02)
 
 
+class HeldRequests:
+    """Keeps a page's requests to some addresses from the server, until `release` is called."""
+
+    def __init__(self, page, pattern):
+        self.waiting, self.is_released = [], False
+        page.route(pattern, self.take)
+
+    def take(self, route):
+        if self.is_released:
+            route.continue_()
+        else:
+            self.waiting.append(route)
+
+    def release(self):
+        self.is_released = True
+        for route in self.waiting:
+            route.continue_()
+
+
 def processes_with(word):
     """The ids of live processes that have this word among their arguments."""
     found = []

@@ -159,6 +159,17 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.closing.wait(30)
 
 
+def held(step):
+    """A step that the model gives only once `release` has been called."""
+
+    def wait(body):
+        released.wait(60)
+        return step
+
+    wait.release = (released := threading.Event()).set
+    return wait
+
+
 def by_position(script):
     """For many runs at once, over the Responses protocol: `script(task)` lists a run's replies."""
 

@@ -5,7 +5,7 @@ const make = (tag, textContent, className = "") => Object.assign(document.create
 const dated = (time) => (time ? new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" }) : "Undated");
 const STOPPED_EARLY = ["stopped", "failed", "cancelled", "waiting"];
 const AT_WORK = ["queued", "running", "interrupted"];
-let report, review, contents, following, trouble = "", asked = 0, isBusy = false;
+let report, review, contents, following, trouble = "", latestAction = 0, latestAsked = 0, latestDrawn = 0;
 const drawn = {};
 
 // Whether a part of the page differs from what it was last drawn from. What doesn't is left open, scrolled and focused.
@@ -38,20 +38,24 @@ const reporting = (work) => async (event) => {
   }
 };
 
-// One at a time. The second half of a double click is dropped, since another button may be under it by then.
+// `work` gets the report and the review that were shown when it was asked for, and may give a place to show next.
+// No action waits for another, so the place is shown only if the user has done nothing else since.
+// The second half of a double click is dropped, since another button may be under it by then.
 const action = (work) => reporting(async (event) => {
-  if (isBusy || event?.detail > 1) return;
-  isBusy = true;
-  await work().finally(() => (isBusy = false));
+  if (event.detail > 1) return;
+  const mine = ++latestAction, place = await work(report, review);
+  if (place && mine === latestAction) history.pushState(null, "", `#${place}`);
   await refresh();
 });
 
+// Answers can come in any order. One is drawn unless a later one already has been.
 async function refresh() {
-  const mine = ++asked, all = await json("reports"), [id, wanted] = location.hash.slice(1).split("/");
+  const mine = ++latestAsked, [id, wanted] = location.hash.slice(1).split("/"), all = await json("reports");
   const chosen = all.reports.find((each) => String(each.id) === id), listed = chosen?.reviews.find((each) => each.id === wanted) ?? chosen?.reviews[0];
   const loaded = listed && (await json(`reports/${id}/reviews/${listed.id}`)), key = chosen && `${id} ${chosen.added}`;
   const text = chosen && (contents?.key === key ? contents : { key, ...(await json(`reports/${id}`)) });
-  if (mine !== asked) return;
+  if (mine < latestDrawn) return;
+  latestDrawn = mine;
   [report, review, contents] = [chosen, loaded, text];
   const labels = [all.scripted ? "Scripted mode: no model is running, and the findings are replayed." : `Model: ${all.model}.`];
   $("labels").textContent = [...labels, all.invented ? "The building code and the sample reports are invented." : ""].join(" ");
@@ -180,22 +184,27 @@ $("upload").onchange = action(async () => {
   const body = new FormData();
   body.append("file", $("upload").files[0]);
   $("upload").value = "";
-  location.hash = (await json("reports", "POST", body)).id;
+  return (await json("reports", "POST", body)).id;
 });
-$("samples").onclick = action(async () => (location.hash = (await json("samples", "POST")).id));
-$("review").onclick = action(async () => (location.hash = `${report.id}/${(await json(`reports/${report.id}/review`, "POST")).id}`));
-$("resume").onclick = action(() => json(`reports/${report.id}/reviews/${review.id}/resume`, "POST"));
-$("stop").onclick = action(() => request(`sprag/api/runs/${review.id}/cancel`, { method: "POST" }));
+$("samples").onclick = action(async () => (await json("samples", "POST")).id);
+$("review").onclick = action(async (report) => `${report.id}/${(await json(`reports/${report.id}/review`, "POST")).id}`);
+$("resume").onclick = action(async (report, review) => {
+  await request(`api/reports/${report.id}/reviews/${review.id}/resume`, { method: "POST" });
+});
+$("stop").onclick = action(async (_, review) => {
+  await request(`sprag/api/runs/${review.id}/cancel`, { method: "POST" });
+});
 $("reviews").onchange = () => (location.hash = `${report.id}/${$("reviews").value}`);
-$("remove").onclick = action(async () => {
+$("remove").onclick = action(async (report) => {
   if (confirm(`Remove ${report.name} and its reviews? This can't be undone.`)) await request(`api/reports/${report.id}`, { method: "DELETE" });
 });
-$("export").onclick = action(async () => {
+$("export").onclick = action(async (report, review) => {
   const href = URL.createObjectURL(await (await request(`api/reports/${report.id}/findings.csv?review=${review.id}`)).blob());
   Object.assign(make("a", ""), { href, download: `findings-${report.id}-${review.id}.csv` }).click();
 });
 
 onhashchange = reporting(() => {
+  latestAction++;
   if (location.hash.startsWith("#token=")) {
     localStorage.setItem("sprag-token", decodeURIComponent(location.hash.slice(7)));
     history.replaceState(null, "", `#${report?.id ?? ""}`);

@@ -15,6 +15,8 @@ export function composer(name, label, button, send) {
     field.value = text;
     keep();
   };
+  // Takes out a text that has been sent, and keeps what was typed after it meanwhile.
+  const dropSent = (text) => write(field.value.startsWith(text) ? field.value.slice(text.length) : field.value);
   const onsubmit = guarded(async () => {
     const text = field.value, earlier = kept.tried;
     if (earlier?.text !== text) kept.tried = { text, key: crypto.getRandomValues(new Uint32Array(4)).join("-"), replaces: earlier?.key };
@@ -22,7 +24,7 @@ export function composer(name, label, button, send) {
     fill(problem);
     await send(text, kept.tried.key, kept.tried.replaces);
     delete kept.tried;
-    write(field.value.startsWith(text) ? field.value.slice(text.length) : field.value);
+    dropSent(text);
   }, (text) => fill(problem, text));
-  return Object.assign(h("form", { onsubmit }, problem, h(".compose", field, h("button.primary", button))), { field, write });
+  return Object.assign(h("form", { onsubmit }, problem, h(".compose", field, h("button.primary", button))), { field, write, dropSent });
 }

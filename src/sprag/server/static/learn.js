@@ -39,7 +39,13 @@ export function learnFrom(id, step) {
   const manual = h("details", h("summary", "Write or edit the rule yourself"), inputs.map((input) => h("label", FIELDS[input.name], input)));
   const outcome = h("", { "aria-live": "polite" });
   const complain = (text) => fill(outcome, h("p.bad.said", text));
-  const send = (body) => api(`${runPath(id)}/lessons`, { body, patience: 600_000 });
+
+  // The answer fills the fields or closes the dialog, so anything typed while it is awaited would be lost.
+  function send(body) {
+    const setReadOnly = (readOnly) => [complaint, ...inputs].forEach((field) => (field.readOnly = readOnly));
+    setReadOnly(true);
+    return api(`${runPath(id)}/lessons`, { body, patience: 600_000 }).finally(() => setReadOnly(false));
+  }
 
   const save = h("button.primary", { type: "button", disabled: true, onclick: guarded(async () => {
     await send({ ...proved, save: true });

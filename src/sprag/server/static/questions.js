@@ -34,7 +34,7 @@ export function questionCard(asked, order, message) {
     if (isAQuestion && !text.trim()) return field.focus();
     element.sent = text;
     await order("approvals", { approve: false, message: text, question: asked.seq });
-    if (source === message.field) message.write("");
+    if (source === message.field) message.dropSent(text);
   }
   const element = card((action) => {
     const onsubmit = action(say);
