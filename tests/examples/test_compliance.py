@@ -18,6 +18,7 @@ from examples.compliance_review.store import _MIGRATIONS, Store
 
 APP = ROOT / "examples/compliance_review"
 REPORT = (APP / "invented_reports/harbour-car-park.txt").read_text()
+CHECKING = [use("read_report"), use("search_code", query="cover")]
 
 
 @pytest.fixture
@@ -54,8 +55,7 @@ def test_upload_review_and_see_the_findings_in_chromium(page, start, tmp_path):
     page.get_by_role("button", name="Add the invented sample").click()
     page.get_by_label("Upload").set_input_files(tmp_path / "harbour-car-park.pdf")
     expect(page.locator("#name")).to_have_text("harbour-car-park.pdf")
-    page.get_by_role("button", name="Run auto-review").dblclick(delay=150)
-    expect(page.locator("#verdict")).to_contain_text("in progress")
+    page.get_by_role("button", name="Run auto-review").click()
     page.get_by_text("Section 3.2", exact=True).click()
     expect(page.locator("#trace")).to_contain_text("search_code")
     expect(page.locator("#verdict")).to_have_text("Reviewed: 3 findings (scripted)")
@@ -67,14 +67,24 @@ def test_upload_review_and_see_the_findings_in_chromium(page, start, tmp_path):
         page.get_by_role("button", name="Export CSV").click()
     assert download.value.path().read_text().count("harbour-car-park.pdf") == 3
 
-    page.get_by_role("button", name="Run auto-review").click()
+
+def test_a_double_click_starts_one_review_and_stopping_it_leaves_the_earlier_one(page, start, server):
+    server.script(CHECKING, finding("reinforcement is 25 mm"), "Done.", step := held("Too late."))
+    app = start()
+    app.until(reviewed(app))
+    page.goto(f"{app.url}/#token={TOKEN}")
+    page.get_by_role("button", name="report.txt").click()
+    page.get_by_role("button", name="Run auto-review").dblclick(delay=150)
+    expect(page.locator("#verdict")).to_contain_text("in progress")
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#verdict")).to_contain_text("INCOMPLETE")
+    step.release()
+    expect(page.get_by_label("Review", exact=True).locator("option")).to_have_count(2)
     page.get_by_label("Review", exact=True).select_option(index=1)
-    expect(page.locator(".finding")).to_have_count(3)
+    expect(page.locator(".finding")).to_have_count(1)
     with page.expect_download() as download:
         page.get_by_role("button", name="Export CSV").click()
-    assert download.value.path().read_text().count("Reviewed: 3 findings") == 3
+    assert download.value.path().read_text().count("Reviewed: 1 finding") == 1
 
 
 def test_what_is_asked_while_an_answer_is_awaited_is_done_and_the_latest_is_shown(page, start):
@@ -201,9 +211,6 @@ def printed(page, *pages):
 
 def picture_tag(width, height):
     return f'<img src="data:image/png;base64,{base64.b64encode(image()).decode()}" width="{width}" height="{height}">'
-
-
-CHECKING = [use("read_report"), use("search_code", query="cover")]
 
 
 @pytest.mark.parametrize("sight", ["sees", "refuses images", "can't make it out"])
