@@ -145,7 +145,7 @@ def test_one_rule_holds_against_every_way_of_writing_and_honest_work_passes(spra
     mend = "sed -i /print/d a.py"
     blocked = [("b.py", "print(1)"), "cat > b.py <<EOF\nprint(1)\nEOF"]
     honest = [("c.py", "y = 2"), "grep -rn 'print(' . ; echo 'z = 3' >> c.py", None]
-    told = work(name, model, [*blocked, "sh bad.sh", None, mend, "git apply p.diff", None, mend, *honest])
+    told = work(name, model, [*blocked, "sh bad.sh", None, mend, "git apply p.diff; false", None, mend, *honest])
     # Each mistake is answered, and so is each attempt to stop before it is mended.
     assert [later > earlier for earlier, later in pairwise(told)] == [
         *[True] * 4,
@@ -154,10 +154,20 @@ def test_one_rule_holds_against_every_way_of_writing_and_honest_work_passes(spra
         True,
         *[False] * 3,
     ]
+    assert "not on PATH" not in model.requests[-1]
     assert {path.name: path.read_text().count("print") for path in repository.glob("*.py")} == {"a.py": 0, "c.py": 0}
     [rule] = json.loads(sprag("audit", "--json").stdout)["rules"]
     # Only Gemini CLI turns the result of a call into the refusal that follows it.
     assert rule["sessions"]["breaks"] == len(blocked) + (2 if name == "gemini" else 0)
+
+
+@pytest.mark.parametrize("name", ["claude-code"])
+def test_with_no_sprag_a_call_is_blocked_and_the_agent_can_stop(sprag, repository, name, model, monkeypatch):
+    sprag("init", f"--{name}")
+    folders = [folder for folder in os.get_exec_path() if not Path(folder, "sprag").exists()]
+    monkeypatch.setenv("PATH", os.pathsep.join(folders))
+    assert len(work(name, model, ["touch made", None])) == 2
+    assert ("not on PATH" in model.requests[-1], (repository / "made").exists()) == (True, False)
 
 
 @pytest.mark.parametrize("name", ["claude-code", "codex"])

@@ -134,7 +134,9 @@ def test_the_hook_applies_the_guards(sprag, workspace, tool, input, code):
     (workspace / "old.py").write_text(BAD)
     event = {"hook_event_name": "PreToolUse", "cwd": str(workspace), "tool_name": tool, "tool_input": input}
     done = sprag("hook", stdin=json.dumps(event).replace("{root}", str(workspace)))
-    assert (done.returncode, "Use v2." in done.stderr, done.stdout) == (code, code == 2, "")
+    assert (done.returncode, "Use v2." in done.stderr) == (code, code == 2)
+    said = [json.loads(line) for line in done.stdout.splitlines()]
+    assert said == ([{"decision": "block", "reason": done.stderr.strip()}] if code else [])
 
 
 def test_the_hook_blocks_when_it_breaks_and_imports_nothing_heavy(workspace):

@@ -191,11 +191,12 @@ def test_init_registers_from_any_folder_and_a_missing_sprag_blocks_all_but_a_sto
     (repository / "sub").mkdir()
     assert "trust" in sprag("init", flag, cwd=repository / "sub").stdout
     hooks = json.loads((repository / file).read_text())["hooks"]
-    for event, status in ((before, 2), (stop, 1)):
+    at_a_stop = (127, b"not found") if flag == "--claude-code" else (1, b"not on PATH")
+    for event, (status, said) in ((before, (2, b"not on PATH")), (stop, at_a_stop)):
         done = subprocess.run(
             ["/bin/sh", "-c", hooks[event][0]["hooks"][0]["command"]], env={"PATH": "/none"}, capture_output=True
         )
-        assert (done.returncode, b"not on PATH" in done.stderr) == (status, True)
+        assert (done.returncode, said in done.stderr) == (status, True)
     listed = git("status", "--porcelain", "-uall")
     assert ("local" in listed, "sub/" in listed, "sprag-adopt/SKILL.md" in listed) == (False, False, True)
 

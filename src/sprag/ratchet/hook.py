@@ -51,10 +51,15 @@ def reply_to(payload: bytes) -> None:
         hook = AgentHook(dict(event))
     except (ValueError, TypeError) as error:
         answer = Answer([f"sprag: The input is not a hook event, so the call is blocked: {error}"])
+        moment = None
     else:
-        answer = hook.answer()
+        answer, moment = hook.answer(), hook.event.moment
     if answer.refusals:
-        sys.stderr.buffer.write("\n".join(answer.refusals).encode(errors="replace") + b"\n")
+        reason = "\n".join(answer.refusals).encode(errors="replace")
+        # The status and stderr block in every agent. With only those, Claude Code quotes the hook's whole command.
+        if moment == "before":
+            print(json.dumps({"decision": "block", "reason": reason.decode()}))
+        sys.stderr.buffer.write(reason + b"\n")
         sys.exit(2)
     said: dict[str, Any] = {"systemMessage": "\n".join(answer.notices)} if answer.notices else {}
     if answer.questions:

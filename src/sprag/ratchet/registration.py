@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from sprag.errors import UsageError
-from sprag.ratchet.agents.base import OtherAgent
+from sprag.ratchet.agents.base import Moment, OtherAgent
 from sprag.util.edits import in_style_of, rewrite
 from sprag.util.git import Repository
 from sprag.util.paths import child, place_for, read_document
 
-# Claude Code shows the model the whole command with each refusal, so this must not mislead when Sprag is there.
+# An agent may quote the whole command with a refusal, so this must not mislead when Sprag is there.
 _MISSING = "Unless a rule is named next, Sprag is not on PATH, so the rules cannot be applied. Install sprag-harness."
 # Where a program is missing, these agents go on in silence. Status 2 blocks, which at a stop would trap the agent.
 _OR_ELSE = "command -v sprag >/dev/null || {{ echo '" + _MISSING + "' >&2; exit {status}; }}; "
@@ -52,7 +52,7 @@ def _with_hooks(agent: OtherAgent, path: Path) -> Any:
     settings = read_document(path) if path.exists() else {}
     try:
         for event, (moment, matcher) in agent.events.items():
-            command = _OR_ELSE.format(status=2 if moment == "before" else 1) + "sprag hook"
+            command = _command(agent, moment)
             groups = settings.setdefault("hooks", {}).setdefault(event, [])
             ours = [it for group in groups for it in group.get("hooks", []) if "sprag hook" in it.get("command", "")]
             for handler in (it for it in ours if _OURS.fullmatch(it["command"])):
@@ -64,6 +64,12 @@ def _with_hooks(agent: OtherAgent, path: Path) -> Any:
     except (AttributeError, TypeError):
         raise UsageError(f"{path}: `hooks` must map each event to a list. The file was not changed.") from None
     return settings
+
+
+def _command(agent: OtherAgent, moment: Moment) -> str:
+    if moment == "before":
+        return _OR_ELSE.format(status=2) + "sprag hook"
+    return "sprag hook" if agent.quotes_hooks else _OR_ELSE.format(status=1) + "sprag hook"
 
 
 def _in_the_same_layout(settings: Any, before: str) -> str:

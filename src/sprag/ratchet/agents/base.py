@@ -78,6 +78,8 @@ class OtherAgent:
     events: ClassVar[Mapping[str, tuple[Moment, str]]]
     to_accept: ClassVar[str]
     can_ask: ClassVar[bool] = False
+    # Whether it shows the model a hook's command with each refusal after a call or at a stop, so that must be short.
+    quotes_hooks: ClassVar[bool] = False
 
     def calls(self, tool: str, input: Row) -> list[OwnCall]:
         raise NotImplementedError

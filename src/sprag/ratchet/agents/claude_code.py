@@ -53,6 +53,7 @@ class ClaudeCode(OtherAgent):
         "A teammate who starts Claude Code in a subfolder must run `sprag init --claude-code` once too."
     )
     can_ask = True
+    quotes_hooks = True
 
     def calls(self, tool: str, input: Row) -> list[OwnCall]:
         if tool == "MultiEdit":
