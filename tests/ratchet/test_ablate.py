@@ -107,6 +107,12 @@ def test_a_trial_that_errs_or_never_gets_its_chance_is_void_and_replaced_up_to_a
     )
 
 
+def test_a_trial_in_which_the_model_gave_up_is_void_for_that_reason(learned, sprag, server):
+    server.otherwise = "NOT DONE: there is no map."
+    done = sprag("ablate", "--trials", "1")
+    assert "void (The model gave up: NOT DONE: there is no map.)" in done.stderr
+
+
 def test_a_fork_starts_just_before_the_mistake_and_one_arm_cannot_find_the_line(learned, sprag, server, git):
     (learned / ".sprag/cases/no-legacy/files").mkdir()
     (learned / ".sprag/cases/no-legacy/files/GUIDE.md").write_text(f"Remember: {LINE.lower()}")

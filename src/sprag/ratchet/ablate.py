@@ -20,7 +20,7 @@ from sprag.ratchet.shared_verdicts import committed_verdict, store_verdict
 from sprag.ratchet.trial_copy import CommitGone, HiddenRules, trial_copy
 from sprag.ratchet.trials import Arm, Trial, TrialRunner, estimate, trial_model
 from sprag.ratchet.verdicts import TRIALS, Result, Tally, Verdict, decide, fill
-from sprag.util.text import short_hash
+from sprag.util.text import clip, short_hash
 
 STEPS = 8
 WHOLE_RUN_STEPS = 15  # a guess, for the estimate of cost
@@ -231,7 +231,9 @@ def _result(trial: Trial, rule: Rule) -> Result:
     """Classify a trial. A mistake always counts; a clean trial must have had its full chance to make one."""
     if trial.fired[rule.id]:
         return "mistake"
-    if trial.errors or trial.status == "failed" or trial.hooks[rule.id, True]:
+    if trial.status == "failed":
+        trial.void = trial.void or clip(trial.said, 300)
+    elif trial.errors or trial.hooks[rule.id, True]:
         trial.void = trial.void or "it had an error"
     elif rule.id not in trial.in_scope:
         trial.void = trial.void or "it made no call within the guard's scope"
