@@ -21,7 +21,7 @@ from sprag.util.markers import without_rules
 from sprag.util.paths import child, from_root, is_dependency, remove_folder
 from sprag.workspace import Sandbox
 from sprag.workspace.copies import Copy, in_a_copy
-from sprag.workspace.dependencies import Lendable, lend_dependencies
+from sprag.workspace.dependencies import lend_dependencies
 
 _HARNESS = ("AGENTS.md", "CLAUDE.md", "CLAUDE.local.md", "GEMINI.md", "sprag.toml", ".claude", ".agents")
 
@@ -65,6 +65,7 @@ class TrialCopy:
     project: Project
     sandbox: Sandbox
     files: Copy
+    lent: Sequence[Path]
 
     @property
     def workspace(self) -> Path:
@@ -73,14 +74,14 @@ class TrialCopy:
     @contextmanager
     def duplicate(self) -> Iterator["TrialCopy"]:
         with Copy.temporary(self.project.root) as files:
-            lent = {str(self.files.root / name) for name in Lendable(self.project.root).installed()}
+            lent = {str(self.project.moved(folder)) for folder in self.lent}
 
             def left_out(folder: str, names: list[str]) -> list[str]:
                 return [name for name in names if f"{folder}/{name}" in lent]
 
             shutil.copytree(self.files.root, files.root, symlinks=True, ignore=left_out, dirs_exist_ok=True)
             lend_dependencies(self.project.root, files.root)
-            with closing(TrialCopy(replace(self.project, checkout=files.root), self.sandbox, files)) as duplicate:
+            with closing(replace(self, project=replace(self.project, checkout=files.root), files=files)) as duplicate:
                 yield duplicate
 
     def close(self) -> None:
@@ -109,8 +110,9 @@ def trial_copy(
             files.new_repository()
             files.git.run("add", "--all")
             files.git.run("commit", "--quiet", "--allow-empty", "--message=Start")
-        sandbox = in_a_copy(sandbox_for(project, Options()), project.root, lend_dependencies(project.root, files.root))
-        with closing(TrialCopy(seen, sandbox, files)) as copy:
+        lent = lend_dependencies(project.root, files.root)
+        sandbox = in_a_copy(sandbox_for(project, Options()), project.root, lent)
+        with closing(TrialCopy(seen, sandbox, files, lent)) as copy:
             yield copy
 
 
