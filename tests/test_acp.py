@@ -170,3 +170,21 @@ def test_no_ending_but_an_answer_or_a_question_looks_like_one(server, workspace)
         True,
         False,
     )
+
+
+def test_a_guard_outlasts_a_switch_to_a_branch_that_lacks_it(server, repository, git, commit):
+    git("branch", "without")
+    commit("Strict", **{".sprag/rules/no-touch.toml": '[guard]\ncommand = "touch"\n'})
+    server.script(
+        use("run_bash", command="git switch without"), "Done.", use("run_bash", command="touch made"), "Done."
+    )
+
+    async def work():
+        async with editor() as it:
+            await it.start()
+            await it.say("Switch.")
+            await it.say("Touch.")
+        return it.statuses
+
+    assert (asyncio.run(work()), git("branch", "--show-current")) == (["completed", "failed"], "without")
+    assert not (repository / "made").exists()

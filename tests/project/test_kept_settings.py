@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support import wait_until
 from support.server import use
 
 RULE = '[guard]\ncommand = "{}"\nmessage = "Not that."\n'
@@ -113,3 +114,16 @@ def test_a_run_resumes_with_a_conflict_in_its_settings_and_once_it_is_pruned(say
     assert (done.returncode, "git has changed sprag.toml." in done.stderr) == (0, True)
     assert sprag("prune", "--older-than", "0", "--yes").returncode == 0
     assert says("true").returncode == 0
+
+
+def test_a_served_run_keeps_a_guard_after_a_switch_in_its_copy(serve, server, repository, git, commit):
+    git("branch", "without")
+    commit("Strict", **{".sprag/rules/no-touch.toml": RULE.format("touch")})
+    switch = use("run_bash", command=f"git switch --detach {git('rev-parse', 'without')}; ls .sprag/rules || echo GONE")
+    server.script(switch, "Done.", use("run_bash", command="touch made"), "Done.")
+    api = serve()
+    api.until(id := api.submit("Go."))
+    assert "GONE" in server.requests[-1]["input"][-1]["output"]
+    api.post(id, "messages", text="More.")
+    wait_until(lambda: len(server.requests) == 4)
+    assert "Not that." in server.requests[-1]["input"][-1]["output"]
