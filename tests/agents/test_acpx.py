@@ -18,6 +18,11 @@ def acpx(*words):
     return done.stdout
 
 
+def has_let_go():
+    """acpx ends an idle agent after its --ttl, and can lose a prompt that comes at that moment."""
+    return not set(processes_with("acp")) & set(processes_with("sprag"))
+
+
 def test_an_edit_an_approval_a_cancel_and_a_load(server, repository, home):
     (repository / "sprag.toml").write_text('[approvals]\nask = ["touch *"]\n')
     seconds = unique_seconds()
@@ -28,11 +33,12 @@ def test_an_edit_an_approval_a_cancel_and_a_load(server, repository, home):
     assert ('"newText":"The project.\\n"' in traffic, "session/request_permission" in traffic) == (True, True)
     assert (repository / "a").exists()
 
+    wait_until(has_let_go)
     with subprocess.Popen([*ACPX, "prompt", "Wait."], stdout=subprocess.PIPE, text=True) as waiting:
         wait_until(lambda: processes_with(seconds))
         acpx("cancel")
         assert json.loads(waiting.communicate(timeout=60)[0].splitlines()[-1])["result"]["stopReason"] == "cancelled"
 
-    wait_until(lambda: not set(processes_with("acp")) & set(processes_with("sprag")))
+    wait_until(has_let_go)
     assert "session/load" in acpx("prompt", "Go on.")
     assert (processes_with(seconds), "Edited." in server.last) == ([], True)
