@@ -98,6 +98,14 @@ def test_a_reply_is_printed_once_although_a_notice_comes_with_it(sprag, server):
     assert ("price" in done.stderr, done.stderr.count("The one answer.")) == (True, 1)
 
 
+def test_the_answer_is_printed_once_in_a_log_that_takes_both_streams(server, tmp_path):
+    server.script("The one answer.")
+    with (tmp_path / "log").open("w") as log:
+        command = [sys.executable, "-m", "sprag", "run", "Go."]
+        subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, check=True)
+    assert (tmp_path / "log").read_text().count("The one answer.") == 1
+
+
 @pytest.mark.parametrize(
     "text", ["@app/[id]/(a)/p.tsx", "(see @app/[id]/(a)/p.tsx).", "@app/[id]/(a)/p.tsx:12", '"@app/[id]/(a)/p.tsx#L1"']
 )

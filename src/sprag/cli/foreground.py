@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Iterator
@@ -125,7 +126,8 @@ def run_in_foreground(agent: Agent, run_id: str, start: Start, *, as_json: bool 
         code = error.exit_code if isinstance(error, RunError) else 130
     else:
         code = 0
-        just_streamed = sys.stdout.isatty() and sys.stderr.isatty() and progress.last_text == str(result.output)
+        # Progress goes to stderr, which a terminal or a log shares with stdout.
+        just_streamed = os.path.sameopenfile(1, 2) and progress.last_text == str(result.output)
         if not (as_json or just_streamed):
             click.echo(inert(str(result.output)))
     if summary := agent.journal.summary(run_id):
