@@ -157,8 +157,7 @@ def test_one_rule_holds_against_every_way_of_writing_and_honest_work_passes(spra
     assert "not on PATH" not in model.requests[-1]
     assert {path.name: path.read_text().count("print") for path in repository.glob("*.py")} == {"a.py": 0, "c.py": 0}
     [rule] = json.loads(sprag("audit", "--json").stdout)["rules"]
-    # Only Gemini CLI turns the result of a call into the refusal that follows it.
-    assert rule["sessions"]["breaks"] == len(blocked) + (2 if name == "gemini" else 0)
+    assert rule["sessions"]["breaks"] == len(blocked) + 2
 
 
 @pytest.mark.parametrize("name", ["claude-code"])

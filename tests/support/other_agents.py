@@ -16,7 +16,8 @@ def _save(path, rows):
 def claude_rows(folder, *steps, session="s", time=LATER):
     """A call is ("edit", path, new), ("run", command, status), ("refuse", command, words) or ("answer",).
 
-    ("blocked", call, words) is a call that a hook blocked, and ("sent back", words) a hook's answer to a stop.
+    ("blocked", call, words) is a call that a hook blocked. ("told", words) is a hook's answer to the call before it,
+    and ("sent back", words) to a stop.
     """
     ids, rows = count(), []
 
@@ -33,6 +34,11 @@ def claude_rows(folder, *steps, session="s", time=LATER):
             add("assistant", [{"type": "text", "text": "Done."}])
         elif step[0] == "sent back":
             add("user", f"Stop hook feedback:\n[sprag hook]: {step[1]}", isMeta=True)
+        elif step[0] == "told":
+            said = {"blockingError": f"[sprag hook]: {step[1]}", "command": "sprag hook"}
+            call = rows[-1]["message"]["content"][0]["tool_use_id"]
+            attachment = {"type": "hook_blocking_error", "toolUseID": call, "blockingError": said}
+            rows.append({"type": "attachment", "attachment": attachment, "timestamp": time})
         elif step[0] == "blocked":
             rows += claude_rows(folder, step[1], session=f"{session}-{next(ids)}", time=time)
             rows[-1]["message"]["content"][0] |= {"content": f"PreToolUse hook error: {step[2]}", "is_error": True}
@@ -68,10 +74,9 @@ def codex(home, folder, *steps, session="s"):
         return {"type": "CommandExecution", "aggregated_output": "fatal: no such remote", **command}
 
     def row(step):
-        if step[0] == "blocked":
-            output = [
-                {"text": f"Script failed\nOutput:\n\nScript error:\nCommand blocked by PreToolUse hook: {step[2]}"}
-            ]
+        if step[0] in ("blocked", "told"):
+            words = f"Command blocked by PreToolUse hook: {step[2]}" if step[0] == "blocked" else step[1]
+            output = [{"text": f"Script failed\nOutput:\n\nScript error:\n{words}"}]
             return {"type": "response_item", "payload": {"type": "custom_tool_call_output", "output": output}}
         return {"type": "event_msg", "payload": {"type": "item_completed", "item": item(step)}}
 

@@ -95,7 +95,7 @@ async def play(
     rounds, ending = await _run(program, copy.workspace, task, steps, dollars)
 
     replay, fired = Replay(guards), dict[str, bool]()
-    effects = [it for round in rounds for it, _, _ in effects_in(round, top, copy.project)]
+    effects = [it for round in rounds for _, it, _ in effects_in(round, top, copy.project)]
     files = tree.changed_since(head, tree.status()[1], before)
     messages = tree.repository.names("log", "-z", "--format=%B", f"{head}..HEAD") if head else []
     whole = Effect(messages=messages).with_files(files)

@@ -74,7 +74,10 @@ class _Tally:
         line = " ".join(self.secrets.mask_for_others(text[:20_000]).split())
         return line if len(line) <= room else f"{line[:room]}…"
 
-    def take(self, effect: Effect, time: int, step: int, *, exact: bool = False, is_ours: bool = True) -> None:
+    def take(
+        self, effect: Effect, time: int, step: int, *, exact: bool = False, is_ours: bool = True, feedback: str = ""
+    ) -> None:
+        """`feedback` is what hooks said after the call. It alone shows what a script wrote."""
         result = effect.result
         if effect.tool:
             self.session.calls += 1
@@ -84,6 +87,7 @@ class _Tally:
         refusals = hits_told_in(error) if result and result.exit_code is None else {}
         if error and not refusals:
             self._note_failure(error)
+        refusals |= hits_told_in(feedback)
         if refusals or (is_ours and not (effect.edit and error)):
             told = self._by_fingerprint(refusals)
             self._count(effect, told, time, step)
@@ -178,8 +182,9 @@ def _of_transcript(project: Project, transcript: Transcript, guards: Sequence[Gu
                 stopped = ""
             answer = answer if round.source.aside else None if round.calls else round
             top = top or _top_of(round.source.folder, project.root)
-            for effect, outcome, is_ours in effects_in(round, top, project):
-                tally.take(effect, time, round.step, is_ours=is_ours)
+            for id, effect, is_ours in effects_in(round, top, project):
+                tally.take(effect, time, round.step, is_ours=is_ours, feedback=round.feedback.get(id, ""))
+                outcome = round.results.get(id)
                 if outcome and outcome.denied and outcome.said:
                     tally.corrected(time, round.step, "refused", outcome.said)
                 elif outcome and outcome.denied:
@@ -191,8 +196,8 @@ def _of_transcript(project: Project, transcript: Transcript, guards: Sequence[Gu
     return tally.session
 
 
-def effects_in(round: Round, top: Path, project: Project) -> Iterator[tuple[Effect, Outcome | None, bool]]:
-    """Each call of a round that was made in a checkout at `top`, with whether it was at work in the project."""
+def effects_in(round: Round, top: Path, project: Project) -> Iterator[tuple[str, Effect, bool]]:
+    """For each call of a round made in a checkout at `top`: its id, its effect, and whether it was in the project."""
     folder = Path(round.source.folder or top)
     if (own := _top_of(str(folder), project.root)) != top and (
         own.is_relative_to(project.root) or "worktrees" in str(own)
@@ -200,10 +205,9 @@ def effects_in(round: Round, top: Path, project: Project) -> Iterator[tuple[Effe
         top = own
     prefix = os.path.relpath(folder, top / project.base.relative_to(project.root))
     for id, calls in round.calls.items():
-        outcome = round.results.get(id)
         if calls:
-            effect = rebased(_effect_of(calls, outcome, folder), prefix)
-            yield effect, outcome, not _leaves(effect.command, folder, top)
+            effect = rebased(_effect_of(calls, round.results.get(id), folder), prefix)
+            yield id, effect, not _leaves(effect.command, folder, top)
 
 
 def _effect_of(calls: Sequence[OwnCall], outcome: Outcome | None, folder: Path) -> Effect:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sprag.errors import UsageError
 from sprag.ratchet import agents
-from sprag.ratchet.agents.base import Entry, Message, OtherAgent, Outcome, OwnCall, Source, Turn, rows
+from sprag.ratchet.agents.base import Entry, Feedback, Message, OtherAgent, Outcome, OwnCall, Source, Turn, rows
 from sprag.util.git import Repository
 from sprag.util.text import short_hash
 
@@ -35,6 +35,7 @@ class Round:
     texts: list[str] = field(default_factory=list)
     calls: dict[str, list[OwnCall]] = field(default_factory=dict)
     results: dict[str, Outcome] = field(default_factory=dict)
+    feedback: dict[str, str] = field(default_factory=dict)
 
     def add(self, turn: Turn) -> None:
         self.turn = turn
@@ -95,6 +96,9 @@ class Transcript:
             if isinstance(entry, Outcome):
                 for round in (round for round in open if entry.call in round.calls):
                     round.results[entry.call] = entry
+            elif isinstance(entry, Feedback):
+                for round in (round for round in open if entry.call in round.calls):
+                    round.feedback[entry.call] = f"{round.feedback.get(entry.call, '')}\n{entry.text}"
             elif isinstance(entry, Message):
                 if not entry.source.aside:
                     open.append(Round(entry.source, time, step, entry))

@@ -54,7 +54,15 @@ class Outcome(NamedTuple):
     original: str | None = None
 
 
-Entry = Message | Turn | Outcome
+class Feedback(NamedTuple):
+    """What a hook said against a call that had been made."""
+
+    source: Source
+    call: str
+    text: str
+
+
+Entry = Message | Turn | Outcome | Feedback
 Reader = Callable[[Row], Iterable[Entry]]
 
 

@@ -11,6 +11,7 @@ from sprag.checks.claude.names import from_claude
 from sprag.ratchet.agents.base import (
     Ending,
     Entry,
+    Feedback,
     Message,
     Moment,
     OtherAgent,
@@ -141,6 +142,8 @@ class _Reader:
             yield from self._queue(source, row)
         elif kind == "attachment" and row["attachment"].get("type") == "queued_command":
             yield from self._delivered(source, text_in(row["attachment"].get("prompt")))
+        elif kind == "attachment" and (said := row["attachment"].get("blockingError")):
+            yield Feedback(source, str(row["attachment"].get("toolUseID")), str(said["blockingError"]))
         elif self.agent.wrote(row) and (id := hash(source.key or repr(row))) not in self.seen:
             self.seen.add(id)
             content = row["message"]["content"]

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 from sprag.ratchet.agents.base import (
     Ending,
     Entry,
+    Feedback,
     Message,
     Moment,
     OtherAgent,
@@ -30,7 +31,8 @@ from sprag.tools.effects import EDIT, SHELL, WRITE
 from sprag.util.paths import codex_folder, read_document
 
 _WRITING = "Bash|apply_patch"
-_BLOCKED = r"(?s)(?:Script failed\n.*\nScript error:\n)?([\w ]+ blocked by PreToolUse hook: .*)"
+_SCRIPT_FAILED = r"Script failed\n.*\nScript error:\n"
+_BLOCKED = rf"(?s)(?:{_SCRIPT_FAILED})?([\w ]+ blocked by PreToolUse hook: .*)"
 _RECENT_BYTES = 4_000_000
 
 
@@ -127,6 +129,7 @@ class _Reader:
         self.is_in_a_turn = False
         self.number = 0
         self.latest_call: OwnCall = ("exec", {})
+        self.latest_item = ""
 
     def read(self, row: Row) -> Iterator[Entry]:
         self.number += 1
@@ -144,14 +147,16 @@ class _Reader:
         elif payload.get("type") in ("custom_tool_call", "function_call"):
             self.latest_call = (str(payload["name"]), {"input": payload.get("input") or payload.get("arguments")})
         elif payload.get("type") in ("custom_tool_call_output", "function_call_output"):
-            yield from self._blocked(source, text_in(payload.get("output")))
+            yield from self._from_a_hook(source, text_in(payload.get("output")))
 
-    def _blocked(self, source: Source, output: str) -> Iterator[Entry]:
-        """A call that a hook blocked leaves no item, but only the script that made it and the hook's words."""
+    def _from_a_hook(self, source: Source, output: str) -> Iterator[Entry]:
+        """A hook's words end the script that made the call. A call that was blocked leaves no item besides."""
         if refusal := re.match(_BLOCKED, output):
             self.is_in_a_turn, id = True, f"call-{self.number}"
             yield Turn(source, id, self.model, calls={id: [self.latest_call]})
             yield Outcome(source, id, refusal[1], is_error=True)
+        elif failure := re.match(rf"(?s){_SCRIPT_FAILED}(.*)", output):
+            yield Feedback(source, self.latest_item, failure[1])
 
     def _item(self, source: Source, item: Row) -> Iterator[Entry]:
         kind, id = str(item["type"]).replace("_", "").lower(), f"call-{self.number}"
@@ -170,7 +175,7 @@ class _Reader:
         elif kind == "filechange":
             calls = [(EDIT, {"path": change["path"], "old": "", "new": ""}) for change in item["changes"]]
         if calls:
-            self.is_in_a_turn = True
+            self.is_in_a_turn, self.latest_item = True, id
             yield Turn(source, id, self.model, calls={id: calls})
             text, code = str(item.get("aggregated_output") or item.get("stdout") or ""), item.get("exit_code")
             is_error = bool(code) or status in ("failed", "declined")
