@@ -181,6 +181,16 @@ def test_what_a_guard_refused_is_a_break_and_no_failure_and_the_next_try_is_a_ch
     assert (counts(found), found["failures"]) == ({"quiet": (6, 2), "lint": (4, 2), "news": (4, 2)}, [])
 
 
+@pytest.mark.parametrize("agent", [claude, codex])
+def test_what_the_hook_found_after_a_call_is_one_break(sprag, repository, agent):
+    add_rule(repository, "adds = 'print'")
+    words = refusal("r", "a.py: print(1)")
+    by_a_script = [("run", "sh bad.sh", 0), ("told", words), ("answer",), ("sent back", words), EDIT]
+    in_plain_sight = [("run", "echo print > b.py; false", 1), ("told", words)]
+    agent(Path.home(), repository, "Go.", *by_a_script, *in_plain_sight)
+    assert counts(audit(sprag)) == {"r": (3, 2)}
+
+
 def test_an_edit_that_sprag_itself_refused_is_a_break(sprag, server, repository):
     add_rule(repository, "adds = 'print'")
     server.script(use("write_file", path="a.py", content="print(1)\n"))
@@ -240,6 +250,11 @@ def test_only_paths_and_scripts_that_are_really_gone_are_reported(sprag, reposit
         ("Do not add new dependencies without approval.", ["ask-before-dependency"]),
         ("Commits: follow Conventional Commits.", ["conventional-commits"]),
         ("Always update `CHANGELOG.md`.", ["update-changelog"]),
+        ("Any change under `src/` needs an entry in `HISTORY.rst`.", ["update-changelog"]),
+        ("Always update the history.", []),
+        ("Never edit `LICENSE.txt` or `PKG-INFO`.", ["leave-license-txt"]),
+        ("Never change `DEBUG`.", []),
+        ("Never change `config.py` or `main`.", []),
         ("Never add `# type: ignore` comments; fix the types instead.", ["no-type-ignore"]),
         ("Use uv, not pip, to install things.", ["use-uv"]),
         ("Do not edit `LICENSE`.", ["leave-license"]),
@@ -276,9 +291,46 @@ def test_only_paths_and_scripts_that_are_really_gone_are_reported(sprag, reposit
     ],
 )
 def test_patterns_draft_for_lines_with_one_reading_and_for_no_others(workspace, text, ids):
-    write(workspace, {"AGENTS.md": text})
+    write(workspace, {"AGENTS.md": text, "CHANGELOG.md": ""})
     project = Project.find()
     assert [draft.id for draft in drafts_by_pattern(project, list(rule_lines(project)))] == ids
+
+
+@pytest.mark.parametrize(("name", "is_drafted"), [("HISTORY.rst", True), ("docs/NEWS", True), ("RELEASES.md", False)])
+def test_a_changelog_is_required_only_if_the_guard_would_know_the_projects(repository, name, is_drafted):
+    write(repository, {"AGENTS.md": "Always update the changelog.", name: ""})
+    project = Project.find()
+    proofs = proofs_by_pattern(project, list(rule_lines(project)))
+    assert [proof.guard.is_companion(name) for proof in proofs] == ([True] if is_drafted else [])
+
+
+def test_a_draft_that_asks_for_a_file_that_the_project_lacks_is_not_saved(sprag, repository, tmp_path):
+    write(repository, {"AGENTS.md": "Note each change."})
+    draft = {"file": "AGENTS.md", "line": 1, "id": "news", "guard": {"changes_with": "NEWS", "files": "*.py"}}
+    (tmp_path / "d.json").write_text(json.dumps([draft | {"block": ["a.py"], "allow": ["a.py NEWS"]}]))
+    said = sprag("adopt", "--drafts", tmp_path / "d.json", "--yes").stdout
+    assert ("No file of the project matches" in said, (repository / ".sprag").exists()) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("command", "asks"),
+    [
+        ("pip install --no-index requests", True),
+        ("python3 -m pip install 'requests[socks]>=2'", True),
+        (".venv/bin/pip install requests", True),
+        ("uv pip install -U requests", True),
+        ("pipenv install requests", True),
+        ("pip install -q -r requirements.txt", False),
+        ("pip install -e packages/core", False),
+        ("pip install '.[dev]'", False),
+        ("pipenv install --dev", False),
+    ],
+)
+def test_the_guard_on_dependencies_asks_before_a_named_package_is_installed(workspace, command, asks):
+    write(workspace, {"AGENTS.md": "Don't add dependencies without asking."})
+    project = Project.find()
+    [proof] = proofs_by_pattern(project, list(rule_lines(project)))
+    assert bool(proof.guard.hits(Effect(command=command))) == asks
 
 
 def test_a_line_that_names_a_folder_holds_only_there_and_only_for_code(workspace):

@@ -207,13 +207,13 @@ def _show_proof(proof: Proof, *, err: bool) -> None:
         say(f"  {proof.problem}", fg=colour, err=err)
     if proof.status == "refused" or proof.guard is None:
         return
-    if proof.commits is None:
+    if proof.commits is None and not proof.problem:
         say(
-            f"  Commits can't speak to it: {why_not_in_git(proof.guard) or 'there are none to judge'}.",
+            f"  It was not tried on commits: {why_not_in_git(proof.guard) or 'there are none to judge'}.",
             dim=True,
             err=err,
         )
-    elif not proof.problem:
+    elif proof.commits and not proof.problem:
         say(f"  It fires on {proof.commits.breaks} of {counted(proof.commits.chances, 'accepted commit')}.", err=err)
     _show_examples(proof.commits or Counts(), 3, err=err)
     if proof.sessions.chances:

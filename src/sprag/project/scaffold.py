@@ -42,7 +42,7 @@ def initialise(project: Project, agrees: Callable[[str], bool] = lambda question
         else:
             new.append(hook)
             verb = "Can add" if existing else "Added"
-            yield f'{verb} the hook "{hook.name}" ({hook.on}), `{command}`: it passes today, and fails on a fault.'
+            yield f'{verb} the hook "{hook.name}" ({hook.on}), `{command}`: it passes now, and caught a planted fault.'
     if existing is None:
         yield _create(project.workspace / "sprag.toml", _HEADER + "".join(map(_as_toml, new)))
     elif new and agrees(f"Add {counted(len(new), 'hook')} to {existing}?"):

@@ -1,6 +1,7 @@
 """Giving guards to the lines that a project already has. Every draft gets the same proof, whoever wrote it."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -66,7 +67,7 @@ class Counts:
 
 @dataclass(frozen=True)
 class Proof:
-    """A "refused" draft is wrong in itself. A "contradicted" one is at odds with the project's own commits."""
+    """A "refused" draft is wrong in itself. A "contradicted" one is at odds with the project's commits or files."""
 
     draft: LineDraft
     status: Literal["proved", "contradicted", "refused"]
@@ -109,7 +110,7 @@ def drafts_by_pattern(project: Project, lines: Sequence[Line]) -> list[LineDraft
 
 
 def prove_alone(project: Project, draft: LineDraft, line: Line) -> Proof:
-    """By its examples, and by the form that its own line recommends."""
+    """By its examples, by the form that its own line recommends, and by whether a file that it asks for exists."""
     try:
         message = _message(line)
         guard = Guard.from_table(draft.id.lower(), {"message": message, **draft.guard})
@@ -119,7 +120,16 @@ def prove_alone(project: Project, draft: LineDraft, line: Line) -> Proof:
         problems = wrong_examples(guard, examples, project, None) or _against_its_line(project, guard, line)
     except SpragError as error:
         return Proof(draft, "refused", str(error), line)
-    return Proof(draft, "refused" if problems else "proved", "\n".join(problems), line, guard, examples)
+    if problems:
+        return Proof(draft, "refused", "\n".join(problems), line, guard, examples)
+    if guard.changes_with and not any(map(guard.is_companion, _files(project))):
+        problem = "No file of the project matches changes_with, so it may block correct work."
+        return Proof(draft, "contradicted", problem, line, guard, examples)
+    return Proof(draft, "proved", "", line, guard, examples)
+
+
+def _files(project: Project) -> list[str]:
+    return Repository.at(project.base).files() or os.listdir(project.base)
 
 
 def _message(line: Line) -> str:

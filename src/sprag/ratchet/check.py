@@ -182,5 +182,8 @@ def wrong_examples(guard: Guard | None, examples: Sequence[Example], project: Pr
             problems.append(f"This example does nothing that a guard could see: {given.tool} {given.input}")
         elif (guard is not None and _example_fires(guard, effect, project, case)) != (given.expect == "block"):
             verb = "lets through what it should block" if given.expect == "block" else "blocks what it should allow"
-            problems.append(f"The guard {verb}: {given.tool} {given.input}")
+            what = (
+                f"a change to {some(effect.paths)}" if guard and guard.changes_with else f"{given.tool} {given.input}"
+            )
+            problems.append(f"The guard {verb}: {what}")
     return problems

@@ -326,7 +326,9 @@ def _never_edit(sentence: str) -> Iterator[Suggestion]:
     if not (found := _ban(sentence, rf"(?P<hand>(?:manually|directly) |hand-)?{verb} {place}{_CODES}{how}")):
         return
     paths = [span.removeprefix("./") for span in _spans(found["codes"])]
-    if all(re.fullmatch(r"[\w.*@/-]+", path) and re.search(_A_PATH, path) for path in paths):
+    in_doubt = [path for path in paths if not (re.fullmatch(r"[\w.*@/-]+", path) and re.search(_A_PATH, path))]
+    # Beside a path, a name in capitals is a file too.
+    if in_doubt != paths and all(re.fullmatch(r"[A-Z-]+", name) for name in in_doubt):
         is_generated = (
             found["hand"] or found["by_hand"] or re.search(r"(?i)generat|lock|\b(dist|build|vendor)\b", sentence)
         )
@@ -391,8 +393,10 @@ def _new_dependency(sentence: str) -> Iterator[Suggestion]:
         rf"(?i)(?:always )?ask before (?:adding|installing) {what}", sentence
     ):
         adding = r"(npm|pnpm|yarn|bun) (add|install|i)|(uv|poetry|cargo|bundle) add|go get|composer require"
-        guard = {"command": rf"^({adding})( -\S+)* [a-z@][\w@/.=<>^~-]*( |$)", "action": "ask"}
-        yield Suggestion("ask-before-dependency", guard, ["uv add requests"], ["npm install"])
+        adding += r"|(uv |python[\d.]* -m )?pip([\d.]*|env) install(?!.* (-[rec]|--requirement|--editable) )"
+        guard = {"command": rf"^({adding})( -\S+)* [a-z@][\w@/.=<>^~,\[\]-]*( |$)", "action": "ask"}
+        block, allow = ["uv add requests", "pip install requests"], ["npm install", "pip install -r requirements.txt"]
+        yield Suggestion("ask-before-dependency", guard, block, allow)
 
 
 def _conventional_commits(sentence: str) -> Iterator[Suggestion]:
@@ -406,13 +410,13 @@ def _conventional_commits(sentence: str) -> Iterator[Suggestion]:
 
 
 def _changelog(sentence: str) -> Iterator[Suggestion]:
-    name = r"(?:the )?`?(?:changelog|CHANGES)(?:\.\w+)?`?"
+    name = r"(?:the )?`?(?:(?:changelog|CHANGES)(?:\.\w+)?|(?-i:HISTORY|NEWS)(?:\.\w+)?)`?"
     update = rf"(?:update|add an entry to) {name}"
     change = r"(?:every|each|any|all) (?:code )?(?:change|PR|commit|task)s?"
     each = rf"(?:for|with|after|on|in) {change}"
     needs = rf"{change}(?: (?:in|to|under) {_FOLDER})? (?:needs?|requires?) an entry in {name}"
     if found := re.fullmatch(rf"(?i)always {update}(?: {each})?|{update} {each}|{needs}", sentence):
-        names = ["CHANGELOG*", "ChangeLog*", "Changelog*", "changelog*", "CHANGES*"]
+        names = ["CHANGELOG*", "ChangeLog*", "Changelog*", "changelog*", "CHANGES*", "HISTORY*", "NEWS*"]
         guard = {"changes_with": names, "files": _below(found["folder"], _NOT_PROSE)}
         source = f"{found['folder'] or ''}main.c"
         yield Suggestion("update-changelog", guard, [source], [f"{source} CHANGELOG.md"])

@@ -64,7 +64,11 @@ def errors_in(path: Path) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        raise UsageError("\n".join(f"{path}: {_describe(problem)}" for problem in error.errors()[:10])) from None
+        problems = error.errors()[:10]
+        lines = [f"{path}: {_describe(problem)}" for problem in problems]
+        if any(isinstance(part, int) for problem in problems for part in problem["loc"]):
+            lines.append("Items are counted from 1.")
+        raise UsageError("\n".join(lines)) from None
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}") from None
 
