@@ -115,12 +115,14 @@ def test_a_slow_answer_neither_takes_the_reader_back_nor_names_another_report(pa
     page.get_by_role("button", name="Run auto-review").click()
     page.get_by_role("button", name="second.txt").click()
     expect(page.locator("#name")).to_have_text("second.txt")
-    with page.expect_download() as download, page.expect_response("**/review"):
+    with page.expect_download() as download, page.expect_response("**/review") as started:
         slow.release()
     assert download.value.suggested_filename == f"findings-1-{review}.csv"
-    expect(page.get_by_role("button", name="first.txt")).to_contain_text("Reviewed: 3 findings")
-    assert len(app.http.get(f"{app.url}/api/reports").json()["reports"][1]["reviews"]) == 2
-    expect(page.locator("#name")).to_have_text("second.txt")
+    # By the time the page shows a report that was added after the answer, it has acted on that answer.
+    assert started.value.json()["id"] != review
+    app.http.post(f"{app.url}/api/reports", files={"file": ("third.txt", "One more.")})
+    expect(page.get_by_role("button", name="third.txt")).to_be_visible()
+    assert page.url.endswith("#2")
 
 
 def test_the_page_is_drawn_when_each_answer_takes_longer_than_the_wait_for_the_next(page, start):

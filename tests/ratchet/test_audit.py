@@ -184,11 +184,13 @@ def test_what_a_guard_refused_is_a_break_and_no_failure_and_the_next_try_is_a_ch
 @pytest.mark.parametrize("agent", [claude, codex])
 def test_what_the_hook_found_after_a_call_is_one_break(sprag, repository, agent):
     add_rule(repository, "adds = 'print'")
+    add_rule(repository, "command = '^git push'", "push")
     words = refusal("r", "a.py: print(1)")
     by_a_script = [("run", "sh bad.sh", 0), ("told", words), ("answer",), ("sent back", words), EDIT]
     in_plain_sight = [("run", "echo print > b.py; false", 1), ("told", words)]
-    agent(Path.home(), repository, "Go.", *by_a_script, *in_plain_sight)
-    assert counts(audit(sprag)) == {"r": (3, 2)}
+    ending_elsewhere = [("run", "sh bad.sh; cd /tmp/other && git push", 0), ("told", words)]
+    agent(Path.home(), repository, "Go.", *by_a_script, *in_plain_sight, *ending_elsewhere)
+    assert counts(audit(sprag)) == {"r": (4, 3), "push": (2, 0)}
 
 
 def test_an_edit_that_sprag_itself_refused_is_a_break(sprag, server, repository):
@@ -291,25 +293,36 @@ def test_only_paths_and_scripts_that_are_really_gone_are_reported(sprag, reposit
     ],
 )
 def test_patterns_draft_for_lines_with_one_reading_and_for_no_others(workspace, text, ids):
-    write(workspace, {"AGENTS.md": text, "CHANGELOG.md": ""})
+    write(workspace, {"AGENTS.md": text, "CHANGELOG.md": "", "CHANGELOG.rst": "", "HISTORY.rst": ""})
     project = Project.find()
     assert [draft.id for draft in drafts_by_pattern(project, list(rule_lines(project)))] == ids
 
 
-@pytest.mark.parametrize(("name", "is_drafted"), [("HISTORY.rst", True), ("docs/NEWS", True), ("RELEASES.md", False)])
-def test_a_changelog_is_required_only_if_the_guard_would_know_the_projects(repository, name, is_drafted):
-    write(repository, {"AGENTS.md": "Always update the changelog.", name: ""})
+@pytest.mark.parametrize(
+    ("named", "present", "satisfying"),
+    [
+        ("the changelog", ["HISTORY.rst"], ["HISTORY.rst"]),
+        ("the changelog", ["docs/NEWS"], ["docs/NEWS"]),
+        ("the changelog", ["RELEASES.md"], None),
+        ("`NEWS.md`", ["CHANGELOG.md"], None),
+        ("`NEWS.md`", ["CHANGELOG.md", "NEWS.md"], ["NEWS.md"]),
+    ],
+)
+@pytest.mark.parametrize("place", ["workspace", "repository"])
+def test_a_changelog_is_required_only_if_the_guard_knows_the_projects(request, place, named, present, satisfying):
+    write(request.getfixturevalue(place), {"AGENTS.md": f"Always update {named}.", **dict.fromkeys(present, "")})
     project = Project.find()
     proofs = proofs_by_pattern(project, list(rule_lines(project)))
-    assert [proof.guard.is_companion(name) for proof in proofs] == ([True] if is_drafted else [])
+    assert [list(filter(it.guard.is_companion, present)) for it in proofs] == ([satisfying] if satisfying else [])
 
 
-def test_a_draft_that_asks_for_a_file_that_the_project_lacks_is_not_saved(sprag, repository, tmp_path):
-    write(repository, {"AGENTS.md": "Note each change."})
-    draft = {"file": "AGENTS.md", "line": 1, "id": "news", "guard": {"changes_with": "NEWS", "files": "*.py"}}
-    (tmp_path / "d.json").write_text(json.dumps([draft | {"block": ["a.py"], "allow": ["a.py NEWS"]}]))
+@pytest.mark.parametrize(("glob", "is_saved"), [("NEWS", False), ("notes/*.md", False), ("news.d/*.md", True)])
+def test_a_draft_that_asks_for_a_file_that_has_no_place_is_not_saved(sprag, repository, tmp_path, glob, is_saved):
+    write(repository, {"AGENTS.md": "Note each change.", "news.d/.gitkeep": ""})
+    draft = {"file": "AGENTS.md", "line": 1, "id": "news", "guard": {"changes_with": glob, "files": "*.py"}}
+    (tmp_path / "d.json").write_text(json.dumps([draft | {"block": ["a.py"]}]))
     said = sprag("adopt", "--drafts", tmp_path / "d.json", "--yes").stdout
-    assert ("No file of the project matches" in said, (repository / ".sprag").exists()) == (True, False)
+    assert ("No file of the project matches" in said, (repository / ".sprag").exists()) == (not is_saved, is_saved)
 
 
 @pytest.mark.parametrize(
@@ -320,7 +333,14 @@ def test_a_draft_that_asks_for_a_file_that_the_project_lacks_is_not_saved(sprag,
         (".venv/bin/pip install requests", True),
         ("uv pip install -U requests", True),
         ("pipenv install requests", True),
+        ("pip install Django", True),
+        ("pip install requests -c constraints.txt", True),
+        ("pip install -r requirements.txt . requests", True),
+        ("pip install -i https://mirror.test/simple requests", True),
         ("pip install -q -r requirements.txt", False),
+        ("pip install -Ur requirements.txt", False),
+        ("pip install --upgrade pip", False),
+        ("pip install --target build .", False),
         ("pip install -e packages/core", False),
         ("pip install '.[dev]'", False),
         ("pipenv install --dev", False),

@@ -1,7 +1,6 @@
 """Giving guards to the lines that a project already has. Every draft gets the same proof, whoever wrote it."""
 
 import json
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ from typing import Any, Literal
 import tomlkit
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from sprag.checks.guard import Guard
+from sprag.checks.guard import Guard, listed
 from sprag.core.protocols import Journal
 from sprag.errors import SpragError, UsageError
 from sprag.project import Project
@@ -28,7 +27,7 @@ from sprag.ratchet.rules import free_id, rule_file, save_rule
 from sprag.ratchet.sessions import Progress, record_in, sessions
 from sprag.ratchet.transcripts import find_transcripts
 from sprag.util.documents import errors_in
-from sprag.util.git import Repository
+from sprag.util.git import Repository, files_in
 from sprag.util.paths import read_text
 from sprag.util.text import Secrets
 
@@ -122,14 +121,17 @@ def prove_alone(project: Project, draft: LineDraft, line: Line) -> Proof:
         return Proof(draft, "refused", str(error), line)
     if problems:
         return Proof(draft, "refused", "\n".join(problems), line, guard, examples)
-    if guard.changes_with and not any(map(guard.is_companion, _files(project))):
+    if guard.changes_with and not _can_be_met(project, guard):
         problem = "No file of the project matches changes_with, so it may block correct work."
         return Proof(draft, "contradicted", problem, line, guard, examples)
     return Proof(draft, "proved", "", line, guard, examples)
 
 
-def _files(project: Project) -> list[str]:
-    return Repository.at(project.base).files() or os.listdir(project.base)
+def _can_be_met(project: Project, guard: Guard) -> bool:
+    """Whether a file that it asks for exists, or a folder in which it asks for any new one."""
+    globs = [Path(glob.lstrip("/")) for glob in listed(guard.changes_with)]
+    folders = [project.base / glob.parent for glob in globs if len(glob.parts) > 1 and "*" in glob.name]
+    return any(folder.is_dir() for folder in folders) or any(map(guard.is_companion, files_in(project.base)))
 
 
 def _message(line: Line) -> str:

@@ -104,6 +104,11 @@ _NOT_BY_HAND = (
     r"|(python[\d.]*|node|ruby)($| -[ce]?( |$)))\w"
 )
 _A_PATH = r"/|\.[a-z]{1,8}$|^(LICEN[CS]E|COPYING|NOTICE|CODEOWNERS|Makefile|Dockerfile)$"
+_A_PACKAGE = r"(?!pip( |$))[A-Za-z@][\w@/.=<>^~,\[\]-]*"
+# Up to the first package, past the options. What follows one that takes a value is no package.
+_TAKES_A_VALUE = r"(-\w*[rceift]|--(requirement|constraint|editable|target|prefix|python|find-links|\S*url))"
+_PIP_INSTALL = rf"(uv |python\S* -m )?pip([\d.]*|env) install( {_TAKES_A_VALUE} \S+| (?!{_TAKES_A_VALUE} )[-.]\S*)*"
+_CHANGELOGS = ["CHANGELOG*", "ChangeLog*", "Changelog*", "changelog*", "CHANGES*", "HISTORY*", "NEWS*"]
 # Another way to run the same check.
 _ALSO = {r"gofmt": r"|^go fmt\b", r"ruff|mypy|black|isort|flake8|pylint": r"|^(pre-commit|prek) run\b"}
 
@@ -393,8 +398,7 @@ def _new_dependency(sentence: str) -> Iterator[Suggestion]:
         rf"(?i)(?:always )?ask before (?:adding|installing) {what}", sentence
     ):
         adding = r"(npm|pnpm|yarn|bun) (add|install|i)|(uv|poetry|cargo|bundle) add|go get|composer require"
-        adding += r"|(uv |python[\d.]* -m )?pip([\d.]*|env) install(?!.* (-[rec]|--requirement|--editable) )"
-        guard = {"command": rf"^({adding})( -\S+)* [a-z@][\w@/.=<>^~,\[\]-]*( |$)", "action": "ask"}
+        guard = {"command": rf"^(({adding})( -\S+)*|{_PIP_INSTALL}) {_A_PACKAGE}( |$)", "action": "ask"}
         block, allow = ["uv add requests", "pip install requests"], ["npm install", "pip install -r requirements.txt"]
         yield Suggestion("ask-before-dependency", guard, block, allow)
 
@@ -410,16 +414,17 @@ def _conventional_commits(sentence: str) -> Iterator[Suggestion]:
 
 
 def _changelog(sentence: str) -> Iterator[Suggestion]:
-    name = r"(?:the )?`?(?:(?:changelog|CHANGES)(?:\.\w+)?|(?-i:HISTORY|NEWS)(?:\.\w+)?)`?"
+    stem = r"(?:changelog|CHANGES|(?-i:HISTORY|NEWS))"
+    name = rf"(?:the )?`?{stem}(?:\.\w+)?`?"
     update = rf"(?:update|add an entry to) {name}"
     change = r"(?:every|each|any|all) (?:code )?(?:change|PR|commit|task)s?"
     each = rf"(?:for|with|after|on|in) {change}"
     needs = rf"{change}(?: (?:in|to|under) {_FOLDER})? (?:needs?|requires?) an entry in {name}"
     if found := re.fullmatch(rf"(?i)always {update}(?: {each})?|{update} {each}|{needs}", sentence):
-        names = ["CHANGELOG*", "ChangeLog*", "Changelog*", "changelog*", "CHANGES*", "HISTORY*", "NEWS*"]
-        guard = {"changes_with": names, "files": _below(found["folder"], _NOT_PROSE)}
+        named = re.findall(rf"(?i)\b{stem}\.\w+", sentence)
+        guard = {"changes_with": named or _CHANGELOGS, "files": _below(found["folder"], _NOT_PROSE)}
         source = f"{found['folder'] or ''}main.c"
-        yield Suggestion("update-changelog", guard, [source], [f"{source} CHANGELOG.md"])
+        yield Suggestion("update-changelog", guard, [source], [f"{source} {named[0] if named else 'CHANGELOG.md'}"])
 
 
 _PATTERNS: list[Callable[[str], Iterator[Suggestion]]] = [

@@ -87,12 +87,13 @@ class _Tally:
         refusals = hits_told_in(error) if result and result.exit_code is None else {}
         if error and not refusals:
             self._note_failure(error)
-        refusals |= hits_told_in(feedback)
+        told = self._by_fingerprint(refusals | hits_told_in(feedback))
         if refusals or (is_ours and not (effect.edit and error)):
-            told = self._by_fingerprint(refusals)
             self._count(effect, told, time, step)
             self.replay.note(effect, exact=exact)
             self.replay.refused(told)
+        elif told:
+            self._count(Effect(), told, time, step)
 
     def stopped(self, answer: Round, feedback: str = "") -> None:
         """A fault counts once, however many stops are refused for it. One in a file was counted with its call."""

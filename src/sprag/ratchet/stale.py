@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from sprag.project import Project
 from sprag.ratchet.instructions import Line
-from sprag.util.git import Repository
+from sprag.util.git import Repository, files_in
 from sprag.util.paths import NOT_SOURCE
 from sprag.util.text import as_text
 
@@ -37,10 +37,7 @@ class Stale:
 class _Names:
     def __init__(self, project: Project) -> None:
         self.root, self.git = project.root, Repository.at(project.root)
-        if self.git.folders:
-            self.files = self.git.files()
-        else:
-            self.files = [str(it.relative_to(self.root)) for depth in ("*/*", "*") for it in self.root.glob(depth)]
+        self.files = files_in(self.root)
         self.present = self._as_text([name for name in self.files if (self.root / name).exists()])
 
     @staticmethod

@@ -194,3 +194,9 @@ class Repository(Git):
 
 def steering_files_of_nested(dot_git: Path) -> list[Path]:
     return [dot_git] if dot_git.is_file() else [dot_git / name for name in _STEERING]
+
+
+def files_in(folder: Path) -> list[str]:
+    """Those that git knows of or would add. Outside a repository, the names in the folder's top two levels."""
+    nearby = (str(path.relative_to(folder)) for depth in ("*/*", "*") for path in folder.glob(depth))
+    return Repository.at(folder).files() or list(nearby)
