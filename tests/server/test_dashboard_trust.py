@@ -103,6 +103,10 @@ def test_each_answer_stands_beside_its_call_and_a_double_click_gives_one(page, w
 
 
 def test_what_is_applied_is_what_was_shown(page, watch, server, repository):
+    def shows(pattern):
+        """`expect` would describe all 40,000 lines at each try that fails, which takes many seconds."""
+        wait_until(lambda: re.search(pattern, page.locator("dialog.review").text_content()))
+
     many = "for n in $(seq 229); do echo line $n > f$n; done; seq 40000 > long; chmod +x README.md"
     server.script(shell("echo early > f1"), step := held(shell(many)), "Done.", shell("echo later > f7"), "Done.")
     api, id = watch()
@@ -116,7 +120,7 @@ def test_what_is_applied_is_what_was_shown(page, watch, server, repository):
     press(page, "Show the latest changes")
     expect(page.locator("dialog .file")).to_have_count(231)
     for text in ("+line 99", "+20000+20001", "It is now an executable file."):
-        expect(page.locator("dialog.review")).to_contain_text(text)
+        shows(re.escape(text))
     picture(page, "changes")
 
     # The page hears nothing of a further change.
@@ -124,12 +128,13 @@ def test_what_is_applied_is_what_was_shown(page, watch, server, repository):
     api.post(id, "messages", text="More.")
     wait_until(lambda: api.get(id)["steps"] == 5 and api.get(id)["status"] == "completed")
     page.evaluate("[...document.querySelectorAll('dialog button')].find(it => /^Apply/.test(it.textContent)).click()")
-    wait_until(lambda: re.search("no longer those shown|out of date", page.locator("dialog.review").inner_text()))
+    shows("no longer those shown|out of date")
     assert not (repository / "f1").exists()
     page.unroute("**/api/**")
     press(page, "Show the latest changes")
-    expect(page.locator("dialog.review")).to_contain_text("+later")
+    shows(r"\+later")
     press(page, "Apply 231 files")
+    page.locator("dialog.review").wait_for(state="detached", timeout=60_000)
     sees(page, "Applied 231 files")
     assert (repository / "f7").read_text() == "later\n"
 
