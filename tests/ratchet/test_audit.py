@@ -298,6 +298,12 @@ def test_patterns_draft_for_lines_with_one_reading_and_for_no_others(workspace, 
     assert [draft.id for draft in drafts_by_pattern(project, list(rule_lines(project)))] == ids
 
 
+def guards_drafted_in(folder, files):
+    write(folder, files)
+    project = Project.find()
+    return [proof.guard for proof in proofs_by_pattern(project, list(rule_lines(project)))]
+
+
 @pytest.mark.parametrize(
     ("named", "present", "satisfying"),
     [
@@ -310,10 +316,9 @@ def test_patterns_draft_for_lines_with_one_reading_and_for_no_others(workspace, 
 )
 @pytest.mark.parametrize("place", ["workspace", "repository"])
 def test_a_changelog_is_required_only_if_the_guard_knows_the_projects(request, place, named, present, satisfying):
-    write(request.getfixturevalue(place), {"AGENTS.md": f"Always update {named}.", **dict.fromkeys(present, "")})
-    project = Project.find()
-    proofs = proofs_by_pattern(project, list(rule_lines(project)))
-    assert [list(filter(it.guard.is_companion, present)) for it in proofs] == ([satisfying] if satisfying else [])
+    files = {"AGENTS.md": f"Always update {named}.", **dict.fromkeys(present, "")}
+    guards = guards_drafted_in(request.getfixturevalue(place), files)
+    assert [list(filter(guard.is_companion, present)) for guard in guards] == ([satisfying] if satisfying else [])
 
 
 @pytest.mark.parametrize(("glob", "is_saved"), [("NEWS", False), ("notes/*.md", False), ("news.d/*.md", True)])
@@ -347,19 +352,15 @@ def test_a_draft_that_asks_for_a_file_that_has_no_place_is_not_saved(sprag, repo
     ],
 )
 def test_the_guard_on_dependencies_asks_before_a_named_package_is_installed(workspace, command, asks):
-    write(workspace, {"AGENTS.md": "Don't add dependencies without asking."})
-    project = Project.find()
-    [proof] = proofs_by_pattern(project, list(rule_lines(project)))
-    assert bool(proof.guard.hits(Effect(command=command))) == asks
+    [guard] = guards_drafted_in(workspace, {"AGENTS.md": "Don't add dependencies without asking."})
+    assert bool(guard.hits(Effect(command=command))) == asks
 
 
 def test_a_line_that_names_a_folder_holds_only_there_and_only_for_code(workspace):
-    write(workspace, {"AGENTS.md": "Don't use `print()` in library code under `src/`."})
-    project = Project.find()
-    [proof] = proofs_by_pattern(project, list(rule_lines(project)))
+    [guard] = guards_drafted_in(workspace, {"AGENTS.md": "Don't use `print()` in library code under `src/`."})
     lines = ["    print(x)", "    >>> print(x)", "# print(x)", "say('print(x)')", "self.print(x)", "def print(x):"]
     files = [FileEffect(path, None, "\n".join(lines)) for path in ("src/app/a.py", "scripts/a.py")]
-    assert [hit.evidence for hit in proof.guard.hits(Effect().with_files(files))] == ["src/app/a.py: print(x)"]
+    assert [hit.evidence for hit in guard.hits(Effect().with_files(files))] == ["src/app/a.py: print(x)"]
 
 
 @pytest.mark.parametrize(
@@ -373,11 +374,9 @@ def test_a_line_that_names_a_folder_holds_only_there_and_only_for_code(workspace
     ],
 )
 def test_a_script_that_is_typed_in_is_no_generator(workspace, command, is_by_hand):
-    write(workspace, {"AGENTS.md": "Never edit `api/` by hand."})
-    project = Project.find()
-    [proof] = proofs_by_pattern(project, list(rule_lines(project)))
+    [guard] = guards_drafted_in(workspace, {"AGENTS.md": "Never edit `api/` by hand."})
     effect = Effect("run_bash", command=command).with_files([FileEffect("api/a.py", "old", "new")])
-    assert bool(proof.guard.hits(effect)) == is_by_hand
+    assert bool(guard.hits(effect)) == is_by_hand
 
 
 @pytest.mark.parametrize(
